@@ -1,0 +1,36 @@
+//! The one place that calls bincode: little-endian, with variable-length integers.
+
+use bytes::{BufMut, BytesMut};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Stops a false length from reserving memory. bincode counts decoded sizes, where one byte of
+/// input can cost eight, so this is well above the 64 KiB that fields may take on the wire.
+const DECODED_LIMIT: usize = 1 << 20;
+
+/// Bytes that are not a value of the expected type.
+#[derive(Debug, thiserror::Error)]
+pub enum Malformed {
+    /// The bytes end early or hold an impossible value.
+    #[error(transparent)]
+    Invalid(#[from] bincode::error::DecodeError),
+    /// The value ends before the bytes do.
+    #[error("{0} bytes follow the last field")]
+    Trailing(usize),
+}
+
+/// Appends `value` to `out`.
+pub fn encode(value: &impl Serialize, out: &mut BytesMut) {
+    bincode::serde::encode_into_std_write(value, &mut out.writer(), bincode::config::standard())
+        .expect("plain data always encodes, and the buffer grows");
+}
+
+/// Reads a value that fills `bytes` exactly.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
+    let config = bincode::config::standard().with_limit::<DECODED_LIMIT>();
+    let (value, used) = bincode::serde::decode_from_slice(bytes, config)?;
+    match bytes.len() - used {
+        0 => Ok(value),
+        extra => Err(Malformed::Trailing(extra)),
+    }
+}

@@ -1,0 +1,301 @@
+//! Every frame of the protocol, with its kind's number.
+//!
+//! Invariant: a released kind never changes shape, because bincode does not describe itself. A new
+//! field needs a new kind. `tests/golden.rs` pins the bytes of each.
+
+use bytes::BytesMut;
+use serde::{Deserialize, Serialize};
+
+use crate::encoding::{self, Malformed};
+use crate::{Address, CorrelId, Descriptor, MessageId, PutOptions, Refusal, SessionId, Stamp};
+
+/// The protocol version that this crate speaks.
+pub const VERSION: u16 = 1;
+/// The first field of [`Request::Hello`].
+pub const MAGIC: [u8; 6] = *b"KEELMQ";
+
+/// Length (4), kind (2), length of the fields (2), request number (8).
+pub(crate) const HEADER: usize = 16;
+
+/// The frames of one direction.
+pub trait Frame: Sized {
+    /// The number of this frame's kind.
+    fn kind(&self) -> u16;
+    /// Whether a body may follow the fields.
+    fn takes_body(&self) -> bool;
+    /// Appends the fields to `out`.
+    fn encode_fields(&self, out: &mut BytesMut);
+    /// Reads the fields of a frame. None means that the kind is unknown.
+    fn decode_fields(kind: u16, fields: &[u8]) -> Option<Result<Self, Malformed>>;
+}
+
+/// Declares an enum of frames: `kind Name { fields }`, then `+ body` if it takes one.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! frames {
+    (@takes body) => { true };
+    (@takes) => { false };
+    ($(#[$meta:meta])* $visibility:vis enum $name:ident { $(
+        $(#[$variant_meta:meta])*
+        $kind:literal $variant:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? } $(+ $body:ident)?,
+    )* }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, PartialEq, Eq)]
+        $visibility enum $name {
+            $($(#[$variant_meta])* $variant { $($(#[$field_meta])* $field: $type),* },)*
+        }
+
+        impl $crate::Frame for $name {
+            fn kind(&self) -> u16 {
+                match self { $(Self::$variant { .. } => $kind,)* }
+            }
+
+            fn takes_body(&self) -> bool {
+                match self { $(Self::$variant { .. } => $crate::frames!(@takes $($body)?),)* }
+            }
+
+            fn encode_fields(&self, out: &mut BytesMut) {
+                match self { $(Self::$variant { $($field),* } => encoding::encode(&($($field,)*), out),)* }
+            }
+
+            fn decode_fields(kind: u16, fields: &[u8]) -> Option<Result<Self, Malformed>> {
+                match kind {
+                    $($kind => Some(encoding::decode(fields).map(|($($field,)*)| Self::$variant { $($field),* })),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+frames! {
+    /// A frame from a client. Numbers rise with each request, and 0 asks for no answer.
+    pub enum Request {
+        /// Opens the conversation. Answered by `Welcome`.
+        1 Hello {
+            /// [`MAGIC`].
+            magic: [u8; 6],
+            /// The oldest version that the client speaks.
+            min_version: u16,
+            /// The newest version that the client speaks.
+            max_version: u16,
+            /// The interval between heartbeats that the client asks for.
+            heartbeat_ms: u32,
+            /// The program's name, for operators.
+            application: String,
+        },
+        /// Shows that the client is alive.
+        2 Heartbeat {},
+        /// Ends the conversation. Open units of work roll back.
+        3 Goodbye {},
+        /// Opens a queue, or makes one from a model. Answered by `Opened`.
+        4 Open {
+            /// A number of the client's choice that is not in use.
+            handle: u32,
+            /// The queue.
+            address: Address,
+            /// The name of the queue to make from a model. A last `*` becomes a unique ending.
+            dynamic_name: Option<String>,
+            /// Whether the handle counts in OPPROCS before its first put.
+            producer: bool,
+        },
+        /// Closes a handle, and ends its gets and consumers.
+        5 Close {
+            /// The handle.
+            handle: u32,
+        },
+        /// Stores the body as a message.
+        6 Put {
+            /// Where to.
+            target: PutTarget,
+            /// The unit of work: a number of the client's choice, which its first use begins.
+            unit: Option<u64>,
+            /// How to treat the message.
+            options: PutOptions,
+            /// What to tell the receiver.
+            descriptor: Descriptor,
+        } + body,
+        /// Asks for one message. Answered by `Delivery`, or refused with 2033.
+        7 Get {
+            /// The queue.
+            handle: u32,
+            /// What must match.
+            selector: Selector,
+            /// How long to wait. None is for ever.
+            wait_ms: Option<u64>,
+        },
+        /// Starts a consumer. Answered by `Done`, then by a `Delivery` for each message.
+        8 Consume {
+            /// The queue.
+            handle: u32,
+            /// The first credit, in messages.
+            messages: u32,
+            /// The first credit, in bytes of bodies.
+            bytes: u64,
+        },
+        /// Adds to a consumer's credit.
+        9 Credit {
+            /// The number of the `Consume` request.
+            consumer: u64,
+            /// Messages to add.
+            messages: u32,
+            /// Bytes to add.
+            bytes: u64,
+        },
+        /// Ends a get or a consumer, and returns what the application never saw, uncounted.
+        10 Cancel {
+            /// The number of the `Get` or `Consume` request.
+            request: u64,
+            /// The last delivery that the application saw, or 0.
+            seen_through: u64,
+        },
+        /// Removes a delivered message: now, or when its unit of work commits.
+        11 Ack {
+            /// The delivery.
+            delivery: u64,
+            /// The unit of work.
+            unit: Option<u64>,
+        },
+        /// Returns a delivered message to its old place.
+        12 Return {
+            /// The delivery.
+            delivery: u64,
+            /// Whether to add 1 to its backout count.
+            counted: bool,
+        },
+        /// Commits a unit of work, or rolls it back if any of its operations was refused.
+        13 Commit {
+            /// The unit of work.
+            unit: u64,
+            /// How many puts and acknowledgements the client sent in it.
+            operations: u32,
+        },
+        /// Rolls a unit of work back.
+        14 Rollback {
+            /// The unit of work.
+            unit: u64,
+        },
+        /// Reads messages and leaves them. Answered by `Browsed` for each, then by `BrowseEnd`.
+        15 Browse {
+            /// The queue.
+            handle: u32,
+            /// What must match.
+            selector: Selector,
+            /// The cursor from the last `BrowseEnd`, or 0 to start.
+            after: u64,
+            /// The most messages to return.
+            count: u32,
+        },
+        /// Runs the MQSC in the body. Answered by `Output`.
+        16 Command {
+            /// The form of the output.
+            format: OutputFormat,
+            /// The number of the body's first line in its file, for error messages.
+            first_line: u32,
+        } + body,
+    }
+}
+
+frames! {
+    /// A frame from the broker, under the number of the request that it answers.
+    pub enum Response {
+        /// Admits the client.
+        101 Welcome {
+            /// The version that both ends now speak.
+            version: u16,
+            /// The queue manager's name.
+            qmgr: String,
+            /// The first 16 bytes of every message id that this client makes.
+            session: SessionId,
+            /// The longest body that this connection carries. A queue may take less.
+            max_length: u32,
+            /// The interval between heartbeats.
+            heartbeat_ms: u32,
+        },
+        /// Shows that the broker is alive.
+        102 Heartbeat {},
+        /// The request took effect.
+        103 Done {},
+        /// The request had no effect. Under number 0, the broker is closing the connection.
+        104 Refused {
+            /// Why.
+            refusal: Refusal,
+        },
+        /// The handle is open.
+        105 Opened {
+            /// The name that was opened, or that of the queue made from a model.
+            name: String,
+        },
+        /// A message that the client now holds, until `Ack` or `Return`.
+        106 Delivery {
+            /// The number by which to settle it. It rises with each delivery to a reader.
+            delivery: u64,
+            /// What the broker says about it.
+            stamp: Stamp,
+            /// What the sender said about it.
+            descriptor: Descriptor,
+        } + body,
+        /// A copy of a message that stays on its queue.
+        107 Browsed {
+            /// Whether a client holds it.
+            held: bool,
+            /// What the broker says about it.
+            stamp: Stamp,
+            /// What the sender said about it.
+            descriptor: Descriptor,
+        } + body,
+        /// Ends the answer to `Browse`.
+        108 BrowseEnd {
+            /// Where to go on, or None at the end of the queue.
+            next: Option<u64>,
+        },
+        /// What MQSC printed, in the body.
+        109 Output {
+            /// The worst outcome among the commands.
+            outcome: Outcome,
+        } + body,
+    }
+}
+
+/// The queue of a put.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PutTarget {
+    /// An open queue.
+    Handle {
+        /// The handle.
+        handle: u32,
+        /// If set, the put is refused unless this request was the last put stored through the handle.
+        after: Option<u64>,
+    },
+    /// A queue that is opened for this put alone.
+    Address(Address),
+}
+
+/// Which messages a get or browse wants. Every part that is set must match.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selector {
+    /// The message's id.
+    pub message_id: Option<MessageId>,
+    /// The message's correlation id.
+    pub correl_id: Option<CorrelId>,
+}
+
+/// The form of MQSC's output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OutputFormat {
+    /// For people.
+    Text,
+    /// One JSON object a line, one line a command.
+    Json,
+}
+
+/// How an MQSC command ended, from best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Outcome {
+    /// It ran.
+    Done,
+    /// It was valid, and could not be carried out.
+    Failed,
+    /// It was not valid.
+    SyntaxError,
+}

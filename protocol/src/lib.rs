@@ -1,0 +1,23 @@
+//! The wire protocol of keelmq, shared by the broker and the client.
+//!
+//! [`Request`] and [`Response`] list every frame. [`Decoder`] reads frames from a byte stream, and
+//! [`Outbound`] gathers them for one vectored write. `docs/protocol.md` gives the bytes.
+#![warn(missing_docs)]
+
+mod decoder;
+pub mod encoding;
+mod frame;
+pub mod limits;
+mod message;
+mod name;
+mod outbound;
+mod reason;
+
+pub use decoder::{DecodeError, Decoder, Piece};
+pub use frame::{Frame, MAGIC, Outcome, OutputFormat, PutTarget, Request, Response, Selector, VERSION};
+pub use message::{
+    Address, CorrelId, Descriptor, InvalidId, MessageId, Persistence, PutOptions, SessionId, Stamp,
+};
+pub use name::{InvalidName, Quoted, check_name};
+pub use outbound::Outbound;
+pub use reason::{Reason, Refusal};

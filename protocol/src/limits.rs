@@ -1,0 +1,20 @@
+//! The limits that both ends of a connection know without asking.
+
+/// The longest body: the highest value of MAXMSGL.
+pub const MAX_BODY: u32 = 100 << 20;
+/// The longest name of a queue or queue manager.
+pub const MAX_NAME: usize = 48;
+/// The highest priority. The lowest is 0.
+pub const MAX_PRIORITY: u8 = 9;
+/// The longest correlation id given as text, in bytes.
+pub const MAX_CORREL_TEXT: usize = 128;
+/// The most that a descriptor may hold, in bytes.
+pub const MAX_DESCRIPTOR: usize = 32 << 10;
+/// The longest frame from a peer that is not yet admitted.
+pub const MAX_GREETING: u32 = 1 << 10;
+/// The longest MQSC script in one request, in bytes.
+pub const MAX_SCRIPT: u32 = 1 << 20;
+/// The most messages that a consumer may hold credit for.
+pub const MAX_CREDIT: u32 = 1 << 16;
+/// The most messages that one browse request returns.
+pub const MAX_BROWSE: u32 = 256;

@@ -1,0 +1,115 @@
+//! Reason codes, and the refusal that carries one.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Why a request was refused: IBM MQ's number where it has one, else one from 9000 up.
+///
+/// A newer broker may send a number that has no constant here.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Reason(pub u16);
+
+macro_rules! reasons {
+    ($($number:literal $name:ident $transient:literal $meaning:literal;)*) => {
+        impl Reason {
+            $(#[doc = $meaning] pub const $name: Self = Self($number);)*
+
+            /// Every reason that this version knows.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            fn row(self) -> (&'static str, bool, &'static str) {
+                match self.0 {
+                    $($number => (stringify!($name), $transient, $meaning),)*
+                    _ => ("UNKNOWN_REASON", false, "The reason is newer than this program."),
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    2001 ALIAS_BASE_Q_TYPE_ERROR false "The alias's TARGET is not a queue that can take messages.";
+    2003 BACKED_OUT true "The unit of work was rolled back.";
+    2009 CONNECTION_BROKEN true "The connection was lost.";
+    2013 EXPIRY_ERROR false "The expiry is zero.";
+    2016 GET_INHIBITED true "The queue has GET(DISABLED).";
+    2017 HANDLE_NOT_AVAILABLE true "The connection has MAXHANDS queues open.";
+    2019 HOBJ_ERROR false "The handle is not open.";
+    2024 SYNCPOINT_LIMIT_REACHED false "The unit of work holds MAXUMSGS messages.";
+    2025 MAX_CONNS_LIMIT_REACHED true "The broker has as many connections as it takes.";
+    2026 MD_ERROR false "The descriptor is too large or holds a bad value.";
+    2030 MSG_TOO_BIG_FOR_Q false "The body is longer than the queue's MAXMSGL.";
+    2031 MSG_TOO_BIG_FOR_Q_MGR false "The body is longer than the queue manager's MAXMSGL.";
+    2033 NO_MSG_AVAILABLE true "No message matched in time.";
+    2035 NOT_AUTHORIZED false "The user may not do this.";
+    2041 OBJECT_CHANGED false "The definition changed under the handle: open the queue again.";
+    2042 OBJECT_IN_USE true "The object is open, or has NOSHARE and a reader.";
+    2043 OBJECT_TYPE_ERROR false "The object has another type than the request needs.";
+    2048 PERSISTENT_NOT_ALLOWED false "A temporary queue takes no persistent message.";
+    2050 PRIORITY_ERROR false "The priority is above 9.";
+    2051 PUT_INHIBITED true "The queue has PUT(DISABLED).";
+    2052 Q_DELETED false "The queue was deleted under the handle.";
+    2053 Q_FULL true "The queue holds MAXDEPTH messages.";
+    2055 Q_NOT_EMPTY false "The queue still holds messages.";
+    2056 Q_SPACE_NOT_AVAILABLE true "The broker's disk is full.";
+    2082 UNKNOWN_ALIAS_BASE_Q false "The alias's TARGET does not exist.";
+    2085 UNKNOWN_OBJECT_NAME false "No object has this name.";
+    2100 OBJECT_ALREADY_EXISTS false "An object has this name already.";
+    2152 OBJECT_NAME_ERROR false "The text cannot be a name.";
+    2162 Q_MGR_STOPPING true "The broker is stopping.";
+    2538 HOST_NOT_AVAILABLE true "No broker answers at the address.";
+    9001 PROTOCOL_ERROR false "The peer sent something that the protocol does not allow.";
+    9002 UNSUPPORTED_VERSION false "The two ends share no protocol version.";
+    9003 PREDECESSOR_REFUSED true "The put that this one follows was not stored.";
+    9004 UNKNOWN_DELIVERY false "The delivery is already settled, or its message is gone.";
+    9005 LIMIT_REACHED true "A fixed limit of the broker was reached.";
+    9006 MESSAGE_DAMAGED true "The stored message failed its checksum, and was set aside.";
+    9007 COMMAND_SYNTAX false "The MQSC command is not valid.";
+}
+
+impl Reason {
+    /// The name, such as `Q_FULL`.
+    pub fn name(self) -> &'static str {
+        self.row().0
+    }
+
+    /// Whether the same request can succeed later with no change to it or to a definition's limits.
+    pub fn is_transient(self) -> bool {
+        self.row().1
+    }
+
+    /// One sentence on what the reason means.
+    pub fn meaning(self) -> &'static str {
+        self.row().2
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name(), self.0)
+    }
+}
+
+impl fmt::Debug for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The broker's "no": a code for programs, and a text that names the object, the limit and the remedy.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{reason}: {text}")]
+pub struct Refusal {
+    /// The code.
+    pub reason: Reason,
+    /// The explanation. Its wording may change between releases.
+    pub text: String,
+}
+
+impl Refusal {
+    /// Joins a code and its explanation.
+    pub fn new(reason: Reason, text: impl Into<String>) -> Self {
+        Self { reason, text: text.into() }
+    }
+}

@@ -1,0 +1,83 @@
+//! The frames written last, kept as the read cache.
+//!
+//! The writer must copy records into aligned memory anyway, so the cache costs no further copy. It
+//! grows only while somebody reads: a backlog that is only filling keeps one arena.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
+
+use crate::format::{BLOCK, align, aligned};
+use crate::{Extent, Position, SegmentSize};
+
+/// Each holds one frame of the largest size, so the cache holds up to 32 MiB.
+const MAX_ARENAS: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Cache {
+    frames: Mutex<VecDeque<(Position, Bytes)>>,
+    was_read: AtomicBool,
+}
+
+impl Cache {
+    /// All the bytes of a record.
+    pub fn get(&self, extent: Extent) -> Option<Bytes> {
+        self.was_read.store(true, Ordering::Relaxed);
+        let frames = self.frames.lock();
+        let after = frames.partition_point(|(start, _)| *start <= extent.start());
+        let (start, blocks) = frames.get(after.checked_sub(1)?)?;
+        let from = usize::try_from(extent.start().to_bits() - start.to_bits()).ok()?;
+        let to = from + extent.length() as usize;
+        (to <= blocks.len()).then(|| blocks.slice(from..to))
+    }
+}
+
+struct Arena {
+    /// The part that no frame has taken.
+    free: BytesMut,
+    frames: usize,
+}
+
+/// The writer's memory, oldest first. The cache's frames are slices of it.
+pub(crate) struct Arenas {
+    size: usize,
+    arenas: VecDeque<Arena>,
+}
+
+impl Arenas {
+    pub fn new(segment_size: SegmentSize) -> Self {
+        Self { size: segment_size.max_frame() as usize, arenas: VecDeque::new() }
+    }
+
+    /// An empty, aligned buffer that takes `length` bytes without moving.
+    pub fn with_room_for(&mut self, length: usize, cache: &Cache) -> &mut BytesMut {
+        if self.arenas.back().is_none_or(|arena| arena.free.capacity() < length) {
+            let keep = if cache.was_read.swap(false, Ordering::Relaxed) { MAX_ARENAS } else { 1 };
+            let mut evicted = None;
+            while self.arenas.len() >= keep {
+                let oldest = self.arenas.pop_front().expect("there is at least one");
+                cache.frames.lock().drain(..oldest.frames);
+                evicted = Some(oldest.free);
+            }
+            // A delivery on its way to a slow client may still hold a slice of the old arena.
+            let free = evicted.and_then(|free| self.reclaimed(free)).unwrap_or_else(|| aligned(self.size));
+            self.arenas.push_back(Arena { free, frames: 0 });
+        }
+        &mut self.arenas.back_mut().expect("one was just added").free
+    }
+
+    fn reclaimed(&self, mut free: BytesMut) -> Option<BytesMut> {
+        free.try_reclaim(self.size + BLOCK as usize).then(|| {
+            align(&mut free);
+            free
+        })
+    }
+
+    /// Adds a frame that was split from the newest arena.
+    pub fn publish(&mut self, start: Position, blocks: Bytes, cache: &Cache) {
+        self.arenas.back_mut().expect("the frame came from an arena").frames += 1;
+        cache.frames.lock().push_back((start, blocks));
+    }
+}

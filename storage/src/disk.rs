@@ -1,0 +1,44 @@
+//! All file access of the log, behind two small traits: [`Folder`] is real, and [`FakeDisk`] fails.
+
+mod fake;
+mod folder;
+
+use std::io;
+
+use bytes::Bytes;
+pub use fake::FakeDisk;
+pub use folder::Folder;
+
+/// One flat directory. A change to it is durable only after [`Disk::sync_directory`].
+pub trait Disk: Send + Sync {
+    /// The names of its files.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Makes a file, or empties one, and allocates `length` bytes that read as zeroes.
+    fn create(&self, name: &str, length: u64) -> io::Result<Box<dyn File>>;
+    /// Opens a file that exists.
+    fn open(&self, name: &str) -> io::Result<Box<dyn File>>;
+    /// All of a file that nobody changes while the result lives.
+    fn map(&self, name: &str) -> io::Result<Bytes>;
+    /// Renames a file, and replaces any of the new name.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Removes a name. An open file stays readable.
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the names durable.
+    fn sync_directory(&self) -> io::Result<()>;
+    /// The file's full path, for messages.
+    fn path_of(&self, name: &str) -> String;
+}
+
+/// An open file.
+pub trait File: Send + Sync {
+    /// Its length.
+    fn length(&self) -> io::Result<u64>;
+    /// Fills `buffer`.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Writes, with no promise that the bytes survive a power cut.
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    /// Writes, and returns once these bytes are durable. Address, length and offset are multiples of 4 KiB.
+    fn write_durably(&self, blocks: &[u8], offset: u64) -> io::Result<()>;
+    /// Makes the length and every write durable.
+    fn sync(&self) -> io::Result<()>;
+}

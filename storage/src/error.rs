@@ -1,0 +1,41 @@
+//! What can go wrong with the log, in words for an operator.
+
+use std::io;
+
+use crate::format::VERSION;
+
+/// A failure of the log. `file` and `folder` are full paths.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum Error {
+    #[error("cannot {action} {file}: {cause}")]
+    Io { action: &'static str, file: String, cause: io::Error },
+    #[error(
+        "another broker is running on {folder}. Stop it first, or give this one its own folder with --data"
+    )]
+    Locked { folder: String },
+    #[error(
+        "{file} is damaged at byte {offset}, inside confirmed data: {what}. Nothing was changed. \
+         Check the disk, and restore the data folder from a backup"
+    )]
+    Damaged { file: String, offset: u32, what: &'static str },
+    #[error(
+        "{file} is missing, and the log needs it. Nothing was changed. \
+         Put it back, or restore the data folder from a backup"
+    )]
+    Missing { file: String },
+    #[error("{file} has format {found}, and this keelmq reads format {VERSION}. Run a newer keelmq")]
+    Version { file: String, found: u32 },
+    #[error("the record at byte {offset} of {file} is intact but makes no sense: {why}. Nothing was changed")]
+    Unreadable { file: String, offset: u32, why: String },
+    #[error("an earlier write to the log failed, and is never tried again")]
+    Closed,
+}
+
+impl Error {
+    /// Whether the file system had no room.
+    pub fn is_disk_full(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
+    }
+}

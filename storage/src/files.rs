@@ -1,0 +1,63 @@
+//! What the parts of one open log share, and the names of its files.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use parking_lot::Mutex;
+
+use crate::cache::Cache;
+use crate::disk::Disk;
+use crate::format::Layout;
+use crate::manifest::Manifest;
+use crate::pool::Pool;
+use crate::{Error, Position, Summary};
+
+pub(crate) struct Files {
+    pub disk: Arc<dyn Disk>,
+    pub layout: Layout,
+    pub manifest: Mutex<Manifest>,
+    pub pool: Mutex<Pool>,
+    /// Sealed segments with no summary on disk, and each one's summary if it is still in memory.
+    pub unsummarised: Mutex<VecDeque<(u32, Option<Summary>)>>,
+    pub cache: Cache,
+    /// A moving average of the frames' lengths.
+    pub typical_frame: AtomicU32,
+}
+
+pub(crate) fn segment_name(number: u32) -> String {
+    format!("{number:010}.seg")
+}
+
+pub(crate) fn summary_name(number: u32) -> String {
+    format!("{number:010}.sum")
+}
+
+/// The numbers of the files that `name_of` could have named, in order.
+pub(crate) fn numbers_in(names: &[String], name_of: fn(u32) -> String) -> Vec<u32> {
+    let number_of = |name: &String| name.get(..10)?.parse().ok().filter(|number| name_of(*number) == *name);
+    let mut numbers: Vec<u32> = names.iter().filter_map(number_of).collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+pub(crate) fn damaged(disk: &dyn Disk, at: Position, what: &'static str) -> Error {
+    Error::Damaged { file: disk.path_of(&segment_name(at.segment())), offset: at.offset(), what }
+}
+
+/// Adds the action and the file's path to an I/O error.
+pub(crate) trait OrFail<T> {
+    fn or_fail(self, disk: &dyn Disk, action: &'static str, name: &str) -> Result<T, Error>;
+    fn or_fail_segment(self, disk: &dyn Disk, action: &'static str, number: u32) -> Result<T, Error>;
+}
+
+impl<T> OrFail<T> for io::Result<T> {
+    fn or_fail(self, disk: &dyn Disk, action: &'static str, name: &str) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io { action, file: disk.path_of(name), cause })
+    }
+
+    fn or_fail_segment(self, disk: &dyn Disk, action: &'static str, number: u32) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io { action, file: disk.path_of(&segment_name(number)), cause })
+    }
+}

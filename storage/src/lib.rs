@@ -1,0 +1,37 @@
+//! The segment log of keelmq: opaque records in, positions out. It knows nothing of queues.
+//!
+//! [`open`] replays the log and returns its four parts, each for another thread:
+//!
+//! - the [`Tail`] gives a record its position, in memory;
+//! - the [`Writer`] turns what the tail gathered into one write and one sync;
+//! - the [`Reader`] returns a record, from recent frames or from disk;
+//! - the [`Keeper`] prepares, summarises and frees segment files.
+//!
+//! The crate starts no thread and reads no clock. `docs/storage.md` gives the format.
+#![warn(missing_docs)]
+
+mod cache;
+pub mod disk;
+mod error;
+mod files;
+mod format;
+mod keeper;
+mod manifest;
+mod pool;
+mod position;
+mod reader;
+mod recovery;
+mod scan;
+mod summary;
+mod tail;
+mod writer;
+
+pub use error::Error;
+pub use format::SegmentSize;
+pub use keeper::Keeper;
+pub use position::{Extent, Position};
+pub use reader::{Pinned, Reader, Record, Segment};
+pub use recovery::{Log, NewLog, TornTail, open};
+pub use summary::Summary;
+pub use tail::{Frame, Tail};
+pub use writer::Writer;

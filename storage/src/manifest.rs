@@ -1,0 +1,133 @@
+//! The manifest: which segments are the log. Every other segment file is a spare.
+//!
+//! Invariant: its two slots are written one after the other, the worse one first. So a power cut
+//! leaves one whole slot, and after a finished update either slot alone tells the truth.
+
+use bytes::{Buf, BufMut, BytesMut};
+
+use crate::disk::{Disk, File};
+use crate::files::OrFail;
+use crate::format::{BLOCK, Layout, VERSION, aligned, checksum};
+use crate::{Error, SegmentSize};
+
+pub(crate) const NAME: &str = "manifest";
+/// The manifest's name until a new log is complete.
+pub(crate) const DRAFT: &str = "manifest.new";
+
+const MAGIC: &[u8; 8] = b"KEELMQMF";
+const SLOT_LENGTH: usize = 64;
+
+/// The segments of the log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub first: u32,
+    pub last: u32,
+    /// The index of the first frame of the last segment.
+    pub last_index: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Slot {
+    generation: u64,
+    layout: Layout,
+    span: Span,
+}
+
+impl Slot {
+    fn encode(&self) -> BytesMut {
+        let mut block = aligned(BLOCK as usize);
+        block.put_slice(MAGIC);
+        block.put_u32_le(VERSION);
+        block.put_u64_le(self.generation);
+        block.put_slice(&self.layout.identity);
+        block.put_u32_le(self.layout.secret);
+        block.put_u32_le(self.layout.segment_size.bytes());
+        block.put_u32_le(self.span.first);
+        block.put_u32_le(self.span.last);
+        block.put_u64_le(self.span.last_index);
+        block.put_u32_le(checksum(0, &block));
+        block.resize(BLOCK as usize, 0);
+        block
+    }
+
+    /// The error is the format's version, if the slot is another version's.
+    fn decode(block: &[u8]) -> Result<Self, Option<u32>> {
+        let (covered, mut sum) = block[..SLOT_LENGTH].split_at(SLOT_LENGTH - 4);
+        let mut fields = covered.strip_prefix(MAGIC).ok_or(None)?;
+        match fields.get_u32_le() {
+            VERSION if checksum(0, covered) == sum.get_u32_le() => {}
+            VERSION => return Err(None),
+            other => return Err(Some(other)),
+        }
+        let generation = fields.get_u64_le();
+        let identity = fields.get_u128_le().to_le_bytes();
+        let secret = fields.get_u32_le();
+        let segment_size = SegmentSize::new(fields.get_u32_le().into()).ok_or(None)?;
+        let span =
+            Span { first: fields.get_u32_le(), last: fields.get_u32_le(), last_index: fields.get_u64_le() };
+        Ok(Self { generation, layout: Layout { identity, secret, segment_size }, span })
+    }
+}
+
+pub(crate) struct Manifest {
+    file: Box<dyn File>,
+    current: Slot,
+    worse_slot: u32,
+    /// After a failed update nobody knows what the slots hold, so no other update may follow.
+    failed: bool,
+}
+
+impl Manifest {
+    /// Writes the manifest of a new log, under its draft name.
+    pub fn draft(disk: &dyn Disk, layout: Layout) -> Result<(), Error> {
+        let slot = Slot { generation: 1, layout, span: Span { first: 1, last: 1, last_index: 1 } }.encode();
+        let file = disk.create(DRAFT, 0).or_fail(disk, "make", DRAFT)?;
+        file.write_at(&slot.repeat(2), 0).and_then(|()| file.sync()).or_fail(disk, "write", DRAFT)?;
+        disk.sync_directory().or_fail(disk, "sync the folder of", DRAFT)
+    }
+
+    pub fn read(disk: &dyn Disk) -> Result<Self, Error> {
+        let file = disk.open(NAME).or_fail(disk, "open", NAME)?;
+        let mut blocks = vec![0; 2 * BLOCK as usize];
+        file.read_at(&mut blocks, 0).or_fail(disk, "read", NAME)?;
+        let (current, worse_slot) = match (Slot::decode(&blocks), Slot::decode(&blocks[BLOCK as usize..])) {
+            (Ok(first), Ok(second)) if second.generation > first.generation => (second, 0),
+            (Ok(first), _) => (first, 1),
+            (_, Ok(second)) => (second, 0),
+            (Err(Some(found)), _) | (_, Err(Some(found))) => {
+                return Err(Error::Version { file: disk.path_of(NAME), found });
+            }
+            _ => {
+                return Err(Error::Damaged {
+                    file: disk.path_of(NAME),
+                    offset: 0,
+                    what: "neither slot is intact",
+                });
+            }
+        };
+        Ok(Self { file, current, worse_slot, failed: false })
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.current.layout
+    }
+
+    pub fn span(&self) -> Span {
+        self.current.span
+    }
+
+    /// Changes the span, and returns once both slots are durable.
+    pub fn update(&mut self, disk: &dyn Disk, change: impl FnOnce(&mut Span)) -> Result<(), Error> {
+        if std::mem::replace(&mut self.failed, true) {
+            return Err(Error::Closed);
+        }
+        change(&mut self.current.span);
+        self.current.generation += 1;
+        let block = self.current.encode();
+        for slot in [self.worse_slot, 1 - self.worse_slot] {
+            self.file.write_durably(&block, (slot * BLOCK).into()).or_fail(disk, "write", NAME)?;
+        }
+        self.failed = false;
+        Ok(())
+    }
+}

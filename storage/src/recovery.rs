@@ -1,0 +1,247 @@
+//! Opens a log: reads and checks everything first, and only then writes.
+//!
+//! Invariant: whatever was replayed is durable before [`open`] returns, although it may have been
+//! read from the page cache alone. Every step can be cut short and repeated.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::disk::{Disk, File};
+use crate::files::{Files, OrFail, damaged, numbers_in, segment_name, summary_name};
+use crate::format::{BLOCK, FrameHeader, Layout, aligned};
+use crate::manifest::{self, Manifest, Span};
+use crate::pool::{MAX_SPARES, Pool, write_zeroes};
+use crate::scan::{Ending, Scan, scan, summarise};
+use crate::{Error, Extent, Keeper, Position, Reader, SegmentSize, Summary, Tail, Writer};
+
+/// What a log needs if it does not exist yet.
+#[derive(Debug, Clone, Copy)]
+pub struct NewLog {
+    /// The size of its segments.
+    pub segment_size: SegmentSize,
+    /// Random bytes that tell its files from another log's.
+    pub identity: [u8; 16],
+    /// A random number from which the checksums' seeds come.
+    pub secret: u32,
+}
+
+/// A last frame that was not whole, and was cut.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TornTail {
+    /// The segment's path.
+    pub file: String,
+    /// Where the frame began.
+    pub offset: u32,
+    /// The path of a copy of its bytes, unless the disk had no room for one.
+    pub kept_in: Option<String>,
+}
+
+/// An open log.
+#[allow(missing_docs, reason = "each part's type says what it is")]
+pub struct Log {
+    pub tail: Tail,
+    pub writer: Writer,
+    pub reader: Reader,
+    pub keeper: Keeper,
+    pub identity: [u8; 16],
+    pub torn_tail: Option<TornTail>,
+}
+
+/// Opens the log on `disk`, or makes one, and gives `replay` the fields of every record in order.
+pub fn open(
+    disk: Arc<dyn Disk>,
+    new: NewLog,
+    mut replay: impl FnMut(Extent, &[u8]) -> Result<(), String>,
+) -> Result<Log, Error> {
+    let list = || disk.list().or_fail(&*disk, "list", "");
+    let mut names = list()?;
+    if !names.iter().any(|name| name == manifest::NAME) {
+        create(&*disk, &names, new)?;
+        names = list()?;
+    }
+    let mut manifest = Manifest::read(&*disk)?;
+    let (layout, span) = (manifest.layout(), manifest.span());
+    let mut replay = |(extent, fields): (Extent, &[u8])| {
+        let (segment, offset) = (extent.start().segment(), extent.start().offset());
+        replay(extent, fields).map_err(|why| Error::Unreadable {
+            file: disk.path_of(&segment_name(segment)),
+            offset,
+            why,
+        })
+    };
+
+    let mut unsummarised = VecDeque::new();
+    for number in span.first..span.last {
+        open_segment(&*disk, &layout, number)?;
+        let summary = match Summary::load(&*disk, &layout, number) {
+            Some(summary) => summary,
+            None => {
+                unsummarised.push_back((number, None));
+                summarise(&*disk, &layout, number)?
+            }
+        };
+        summary.records().try_for_each(&mut replay)?;
+    }
+    let spares = find_spares(&*disk, &layout, span, &names)?;
+    let file = open_segment(&*disk, &layout, span.last)?;
+    let mut bytes = aligned(layout.segment_size.bytes() as usize);
+    bytes.resize(layout.segment_size.bytes() as usize, 0);
+    file.read_at(&mut bytes, 0).or_fail_segment(&*disk, "read", span.last)?;
+    let scan = scan(&*disk, &layout, span.last, &bytes, Some(span.last_index))?;
+    scan.records.records(span.last).try_for_each(&mut replay)?;
+
+    disk.sync_directory().or_fail(&*disk, "sync", "")?;
+    manifest.update(&*disk, |_| {})?;
+    let torn_tail = repair_tail(&*disk, &layout, &*file, &bytes, &scan)?;
+    drop(bytes);
+
+    let pool = gather_spares(&*disk, &layout, span, &spares)?;
+    for stale in numbers_in(&names, summary_name)
+        .into_iter()
+        .filter(|number| !(span.first..span.last).contains(number))
+    {
+        disk.remove(&summary_name(stale)).or_fail(&*disk, "remove", &summary_name(stale))?;
+    }
+    let files = Arc::new(Files {
+        disk,
+        layout,
+        manifest: Mutex::new(manifest),
+        pool: Mutex::new(pool),
+        unsummarised: Mutex::new(unsummarised),
+        cache: Default::default(),
+        typical_frame: Default::default(),
+    });
+    let mut writer =
+        Writer::new(Arc::clone(&files), file, scan.end, span.last_index + scan.frames, scan.records);
+    writer.close()?;
+    Ok(Log {
+        tail: Tail::new(layout.segment_size, span.first, scan.end),
+        writer,
+        reader: Reader { files: Arc::clone(&files) },
+        keeper: Keeper::new(files),
+        identity: layout.identity,
+        torn_tail,
+    })
+}
+
+/// The draft manifest comes first and is renamed last, so segments with neither mean a lost manifest.
+fn create(disk: &dyn Disk, names: &[String], new: NewLog) -> Result<(), Error> {
+    if !numbers_in(names, segment_name).is_empty() && !names.iter().any(|name| name == manifest::DRAFT) {
+        return Err(Error::Missing { file: disk.path_of(manifest::NAME) });
+    }
+    let layout = Layout { identity: new.identity, secret: new.secret, segment_size: new.segment_size };
+    Manifest::draft(disk, layout)?;
+    let first = Pool::new(1).take(disk, &layout, 1)?;
+    write_zeroes(&*first, BLOCK, layout.segment_size.bytes()).or_fail_segment(disk, "write", 1)?;
+    disk.rename(manifest::DRAFT, manifest::NAME).or_fail(disk, "rename", manifest::DRAFT)
+}
+
+fn open_segment(disk: &dyn Disk, layout: &Layout, number: u32) -> Result<Box<dyn File>, Error> {
+    let file = match disk.open(&segment_name(number)) {
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
+            return Err(Error::Missing { file: disk.path_of(&segment_name(number)) });
+        }
+        opened => opened.or_fail_segment(disk, "open", number)?,
+    };
+    let length = file.length().or_fail_segment(disk, "read", number)?;
+    if length != u64::from(layout.segment_size.bytes()) {
+        let end = u32::try_from(length).unwrap_or(u32::MAX);
+        return Err(damaged(disk, Position::new(number, end), "the file has the wrong length"));
+    }
+    let mut header = [0; 64];
+    file.read_at(&mut header, 0).or_fail_segment(disk, "read", number)?;
+    if !layout.segment_header(number).starts_with(&header) {
+        return Err(damaged(disk, Position::new(number, 0), "the header is damaged, or is another log's"));
+    }
+    Ok(file)
+}
+
+/// The segment files outside the span, each with whether it has the full length.
+fn find_spares(
+    disk: &dyn Disk,
+    layout: &Layout,
+    span: Span,
+    names: &[String],
+) -> Result<Vec<(u32, bool)>, Error> {
+    let outside = numbers_in(names, segment_name)
+        .into_iter()
+        .filter(|number| !(span.first..=span.last).contains(number));
+    let examine = |number| {
+        let file = disk.open(&segment_name(number)).or_fail_segment(disk, "open", number)?;
+        let whole =
+            file.length().or_fail_segment(disk, "read", number)? == u64::from(layout.segment_size.bytes());
+        if whole && number > span.last {
+            let (start, mut block) = (Position::new(number, BLOCK), [0; BLOCK as usize]);
+            file.read_at(&mut block, BLOCK.into()).or_fail_segment(disk, "read", number)?;
+            if FrameHeader::decode(layout.salt(number), start, &block).is_some() {
+                return Err(damaged(disk, start, "it holds frames, so the manifest is older than the log"));
+            }
+        }
+        Ok((number, whole))
+    };
+    outside.map(examine).collect()
+}
+
+/// Spares ahead of the log go first: each moves down or stays, so none overwrites another.
+fn gather_spares(
+    disk: &dyn Disk,
+    layout: &Layout,
+    span: Span,
+    spares: &[(u32, bool)],
+) -> Result<Pool, Error> {
+    let mut pool = Pool::new(span.last + 1);
+    let (behind, ahead) = spares.split_at(spares.partition_point(|(number, _)| *number < span.first));
+    for &(number, whole) in ahead.iter().chain(behind) {
+        if whole && pool.len() < MAX_SPARES {
+            pool.add_used(disk, layout, number, number < span.first)?;
+        } else {
+            disk.remove(&segment_name(number)).or_fail_segment(disk, "remove", number)?;
+        }
+    }
+    Ok(pool)
+}
+
+/// Makes the last frame durable, and clears all that a cut frame could have reached: its intact
+/// records could otherwise pass for those of the frame that takes its place.
+fn repair_tail(
+    disk: &dyn Disk,
+    layout: &Layout,
+    file: &dyn File,
+    bytes: &[u8],
+    scan: &Scan,
+) -> Result<Option<TornTail>, Error> {
+    let (segment, end) = (scan.end.segment(), scan.end.offset());
+    let torn_tail = match scan.ending {
+        Ending::Torn { length } => {
+            Some(keep_aside(disk, scan.end, &bytes[end as usize..][..length as usize])?)
+        }
+        Ending::Closed | Ending::Clean => None,
+    };
+    if let Some(frame) = scan.last_frame.clone().filter(|_| scan.ending != Ending::Closed) {
+        let blocks = &bytes[frame.start as usize..frame.end as usize];
+        file.write_durably(blocks, frame.start.into()).or_fail_segment(disk, "write", segment)?;
+    }
+    // The first block is left for the closing frame, which may be written only after this.
+    let reach = layout.segment_size.bytes().min(end + layout.segment_size.max_frame());
+    write_zeroes(file, end + BLOCK, reach).or_fail_segment(disk, "write", segment)?;
+    Ok(torn_tail)
+}
+
+fn keep_aside(disk: &dyn Disk, at: Position, bytes: &[u8]) -> Result<TornTail, Error> {
+    let name = format!("{:010}-{}.torn", at.segment(), at.offset());
+    // A repeated recovery finds the frame partly zeroed, and must not replace the first copy.
+    let kept = disk.open(&name).map(drop).or_else(|_| {
+        let file = disk.create(&name, bytes.len() as u64)?;
+        file.write_at(bytes, 0)?;
+        file.sync()?;
+        disk.sync_directory()
+    });
+    let kept_in = match kept.or_fail(disk, "write", &name) {
+        Ok(()) => Some(disk.path_of(&name)),
+        Err(error) if error.is_disk_full() => None,
+        Err(error) => return Err(error),
+    };
+    Ok(TornTail { file: disk.path_of(&segment_name(at.segment())), offset: at.offset(), kept_in })
+}

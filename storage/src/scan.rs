@@ -1,0 +1,129 @@
+//! Walks the frames of one segment, and decides what its end means.
+//!
+//! | What ends the walk | A later frame is intact | Meaning |
+//! |---|---|---|
+//! | A closing frame, or a block that was never this frame | no | a clean end |
+//! | A frame that fails any checksum | no | a torn tail: it was never confirmed |
+//! | Any of those | yes | damage to synced data |
+//!
+//! A body in a frame that is shown as synced is not checked here. It is checked when it is read.
+
+use std::ops::Range;
+
+use crate::disk::Disk;
+use crate::files::{OrFail, damaged, segment_name};
+use crate::format::{BLOCK, FRAME_HEADER, FrameHeader, Layout, RawRecord};
+use crate::summary::SummaryBuilder;
+use crate::{Error, Position, Summary};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Closed,
+    Clean,
+    Torn { length: u32 },
+}
+
+pub(crate) struct Scan {
+    pub records: SummaryBuilder,
+    /// Where the next frame belongs.
+    pub end: Position,
+    pub frames: u64,
+    /// The blocks of the last frame that counts.
+    pub last_frame: Option<Range<u32>>,
+    pub ending: Ending,
+}
+
+struct Walk<'a> {
+    bytes: &'a [u8],
+    segment: u32,
+    salt: u32,
+}
+
+impl<'a> Walk<'a> {
+    fn header_at(&self, offset: u32) -> Option<FrameHeader> {
+        let block = self.bytes.get(offset as usize..)?;
+        FrameHeader::decode(self.salt, Position::new(self.segment, offset), block)
+            .filter(|header| header.is_closing() || (header.length + BLOCK) as usize <= block.len())
+    }
+
+    /// Whether a frame after `offset` shows the one at `offset` as synced.
+    fn is_shown_synced(&self, offset: u32) -> bool {
+        let later = (offset + BLOCK..self.bytes.len() as u32).step_by(BLOCK as usize);
+        later
+            .filter_map(|at| self.header_at(at))
+            .any(|later| later.synced > Position::new(self.segment, offset).to_bits())
+    }
+
+    /// The error is the position of the first record whose fields are damaged.
+    fn records(&self, header: &FrameHeader) -> Result<Vec<RawRecord<'a>>, Position> {
+        let end = header.start.plus(header.length);
+        let mut next = header.start.plus(FRAME_HEADER);
+        let mut records = Vec::new();
+        while next < end {
+            let bytes = &self.bytes[next.offset() as usize..end.offset() as usize];
+            let record = RawRecord::decode(self.salt, next, bytes).ok_or(next)?;
+            next = record.extent.end();
+            records.push(record);
+        }
+        Ok(records)
+    }
+}
+
+/// Scans all of a segment's `bytes`. `first_index` is that of its first frame, if known.
+pub(crate) fn scan(
+    disk: &dyn Disk,
+    layout: &Layout,
+    segment: u32,
+    bytes: &[u8],
+    first_index: Option<u64>,
+) -> Result<Scan, Error> {
+    let walk = Walk { bytes, segment, salt: layout.salt(segment) };
+    let first_index = first_index.or(walk.header_at(BLOCK).map(|header| header.index)).unwrap_or(u64::MAX);
+    let mut records = SummaryBuilder::default();
+    let (mut end, mut frames, mut last_frame) = (Position::new(segment, BLOCK), 0, None);
+    let ending = loop {
+        let (offset, index) = (end.offset(), first_index.wrapping_add(frames));
+        let shown_synced = walk.is_shown_synced(offset);
+        let Some(header) =
+            walk.header_at(offset).filter(|header| header.index == index && !header.is_closing())
+        else {
+            break match walk.header_at(offset) {
+                _ if shown_synced => return Err(damaged(disk, end, "a frame's header is not intact")),
+                Some(header) if header.index == index => Ending::Closed,
+                Some(_) => return Err(damaged(disk, end, "a frame is out of sequence")),
+                None if FrameHeader::is_remnant(end, index, &bytes[offset as usize..]) => {
+                    Ending::Torn { length: layout.segment_size.max_frame().min(bytes.len() as u32 - offset) }
+                }
+                None => Ending::Clean,
+            };
+        };
+        match walk.records(&header) {
+            Ok(found) if shown_synced || found.iter().all(RawRecord::body_is_intact) => {
+                found.iter().for_each(|record| records.add(record.extent, record.fields));
+            }
+            Err(at) if shown_synced => return Err(damaged(disk, at, "a record fails its checksum")),
+            _ => break Ending::Torn { length: header.length },
+        }
+        end = end.plus(header.length.next_multiple_of(BLOCK));
+        last_frame = Some(offset..end.offset());
+        frames += 1;
+    };
+    Ok(Scan { records, end, frames, last_frame, ending })
+}
+
+/// Builds a sealed segment's summary from the segment itself.
+pub(crate) fn summarise(disk: &dyn Disk, layout: &Layout, segment: u32) -> Result<Summary, Error> {
+    let bytes = disk.map(&segment_name(segment)).or_fail_segment(disk, "read", segment)?;
+    if bytes.len() != layout.segment_size.bytes() as usize {
+        return Err(damaged(
+            disk,
+            Position::new(segment, bytes.len() as u32),
+            "the file has the wrong length",
+        ));
+    }
+    let scan = scan(disk, layout, segment, &bytes, None)?;
+    match scan.ending {
+        Ending::Closed => Ok(scan.records.finish(segment)),
+        _ => Err(damaged(disk, scan.end, "a sealed segment ends without its closing frame")),
+    }
+}

@@ -1,0 +1,75 @@
+//! A sealed segment's records without their bodies, so that a restart need not read the backlog.
+//!
+//! A summary is a cache. It is never synced, and one that is lost or damaged is built again.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::disk::Disk;
+use crate::files::{OrFail, summary_name};
+use crate::format::{Layout, VERSION, checksum};
+use crate::{Error, Extent, Position};
+
+const MAGIC: &[u8; 8] = b"KEELMQSM";
+const HEADER: usize = 24;
+
+#[derive(Debug, Default)]
+pub(crate) struct SummaryBuilder(Vec<u8>);
+
+impl SummaryBuilder {
+    pub fn add(&mut self, extent: Extent, fields: &[u8]) {
+        self.0.put_u32_le(extent.start().offset());
+        self.0.put_u32_le(extent.body_length);
+        self.0.put_u16_le(extent.fields_length);
+        self.0.put_slice(fields);
+    }
+
+    pub fn records(&self, segment: u32) -> impl Iterator<Item = (Extent, &[u8])> {
+        records(segment, &self.0)
+    }
+
+    pub fn finish(self, segment: u32) -> Summary {
+        Summary { segment, entries: self.0.into() }
+    }
+}
+
+fn records(segment: u32, mut entries: &[u8]) -> impl Iterator<Item = (Extent, &[u8])> {
+    std::iter::from_fn(move || {
+        let start = Position::new(segment, entries.try_get_u32_le().ok()?);
+        let (body_length, fields_length) = (entries.try_get_u32_le().ok()?, entries.try_get_u16_le().ok()?);
+        Some((Extent { start, body_length, fields_length }, entries.split_off(..fields_length.into())?))
+    })
+}
+
+/// The place and the fields of every record in one sealed segment.
+#[derive(Debug, Clone)]
+pub struct Summary {
+    segment: u32,
+    entries: Bytes,
+}
+
+impl Summary {
+    /// The records, in order.
+    pub fn records(&self) -> impl Iterator<Item = (Extent, &[u8])> {
+        records(self.segment, &self.entries)
+    }
+
+    fn header(&self, layout: &Layout) -> Vec<u8> {
+        let salt = layout.salt(self.segment);
+        let numbers = [VERSION, self.segment, salt, checksum(salt, &self.entries)];
+        MAGIC.iter().copied().chain(numbers.into_iter().flat_map(u32::to_le_bytes)).collect()
+    }
+
+    /// None if the file is missing, unreadable, damaged or another segment's.
+    pub(crate) fn load(disk: &dyn Disk, layout: &Layout, segment: u32) -> Option<Self> {
+        let bytes = disk.map(&summary_name(segment)).ok().filter(|bytes| bytes.len() >= HEADER)?;
+        let summary = Self { segment, entries: bytes.slice(HEADER..) };
+        (summary.header(layout) == bytes[..HEADER]).then_some(summary)
+    }
+
+    pub(crate) fn store(&self, disk: &dyn Disk, layout: &Layout) -> Result<(), Error> {
+        let name = summary_name(self.segment);
+        let file = disk.create(&name, (HEADER + self.entries.len()) as u64).or_fail(disk, "make", &name)?;
+        file.write_at(&self.header(layout), 0).or_fail(disk, "write", &name)?;
+        file.write_at(&self.entries, HEADER as u64).or_fail(disk, "write", &name)
+    }
+}

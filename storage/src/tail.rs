@@ -1,0 +1,157 @@
+//! The end of the log that is still in memory.
+//!
+//! A record gets its final position when it is appended, with no I/O and no copy of its body, so the
+//! caller may hold a lock. The records that arrive during one sync form the next frame.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+
+use crate::format::{BLOCK, FRAME_HEADER, RECORD_HEADER};
+use crate::{Extent, Pinned, Position, Segment, SegmentSize};
+
+/// The records of one group commit, on their way from the [`Tail`] to the [`crate::Writer`].
+#[derive(Debug)]
+pub struct Frame {
+    pub(crate) start: Position,
+    pub(crate) length: u32,
+    /// The fields of all records, one after another.
+    pub(crate) fields: BytesMut,
+    /// The length of each record's fields, and its body.
+    pub(crate) records: Vec<(u16, Bytes)>,
+}
+
+impl Frame {
+    fn empty(start: Position) -> Self {
+        Self { start, length: FRAME_HEADER, fields: BytesMut::new(), records: Vec::new() }
+    }
+
+    pub(crate) fn next_start(&self) -> Position {
+        self.start.plus(self.length.next_multiple_of(BLOCK))
+    }
+}
+
+/// Assigns positions, and knows which segments exist.
+#[derive(Debug)]
+pub struct Tail {
+    segment_size: SegmentSize,
+    /// From the oldest to the one that `open` lies in.
+    segments: VecDeque<Arc<Segment>>,
+    full: VecDeque<Frame>,
+    open: Frame,
+    /// The open frame's fields. One buffer serves frame after frame.
+    fields: BytesMut,
+    end: Position,
+    waiting: usize,
+}
+
+impl Tail {
+    pub(crate) fn new(segment_size: SegmentSize, first_segment: u32, end: Position) -> Self {
+        Self {
+            segment_size,
+            segments: (first_segment..=end.segment()).map(Segment::new).collect(),
+            full: VecDeque::new(),
+            open: Frame::empty(end),
+            fields: BytesMut::new(),
+            end,
+            waiting: 0,
+        }
+    }
+
+    /// Adds a record whose fields `encode` appends to the buffer that it is given.
+    ///
+    /// # Panics
+    /// If the fields take 64 KiB or more, or the body more than [`SegmentSize::max_body`].
+    pub fn append(&mut self, encode: impl FnOnce(&mut BytesMut), body: Bytes) -> Extent {
+        assert!(body.len() <= self.segment_size.max_body() as usize, "a long body is logged in parts");
+        let earlier_fields = self.fields.len();
+        encode(&mut self.fields);
+        let fields_length = u16::try_from(self.fields.len() - earlier_fields).expect("fields are short");
+        let length = RECORD_HEADER + u32::from(fields_length) + body.len() as u32;
+
+        if !self.fits(length) && !self.open.records.is_empty() {
+            let frame = self.close(earlier_fields);
+            self.full.push_back(frame);
+        }
+        if !self.fits(length) {
+            let next = self.open.start.segment() + 1;
+            self.segments.push_back(Segment::new(next));
+            self.open.start = Position::new(next, BLOCK);
+        }
+        let extent = Extent {
+            start: self.open.start.plus(self.open.length),
+            fields_length,
+            body_length: body.len() as u32,
+        };
+        self.open.records.push((fields_length, body));
+        self.open.length += length;
+        self.waiting += length as usize;
+        self.end = extent.end();
+        extent
+    }
+
+    /// The last block of a segment is kept for its closing frame.
+    fn fits(&self, record: u32) -> bool {
+        let length = self.open.length + record;
+        length <= self.segment_size.max_frame()
+            && self.open.start.offset() + length + BLOCK <= self.segment_size.bytes()
+    }
+
+    fn close(&mut self, fields_length: usize) -> Frame {
+        let mut next = Frame::empty(self.open.next_start());
+        next.records.reserve(self.open.records.len());
+        self.open.fields = self.fields.split_to(fields_length);
+        std::mem::replace(&mut self.open, next)
+    }
+
+    /// Takes the oldest records that wait, as one frame. Frames must be written in this order.
+    pub fn take_frame(&mut self) -> Option<Frame> {
+        let frame = match self.full.pop_front() {
+            Some(frame) => frame,
+            None if self.open.records.is_empty() => return None,
+            None => self.close(self.fields.len()),
+        };
+        self.waiting -= (frame.length - FRAME_HEADER) as usize;
+        Some(frame)
+    }
+
+    /// Everything appended so far is durable once the log is synced to here.
+    pub fn end(&self) -> Position {
+        self.end
+    }
+
+    /// The bytes of the records that no frame has taken yet.
+    pub fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    /// The size of this log's segments.
+    pub fn segment_size(&self) -> SegmentSize {
+        self.segment_size
+    }
+
+    /// The number of the oldest segment.
+    pub fn oldest_segment(&self) -> u32 {
+        self.segments[0].number()
+    }
+
+    /// Keeps a record readable, even after its segment is freed.
+    ///
+    /// # Panics
+    /// If the segment is already retired.
+    pub fn pin(&self, extent: Extent) -> Pinned {
+        let index = extent.start().segment() - self.oldest_segment();
+        Pinned { segment: Arc::clone(&self.segments[index as usize]), extent }
+    }
+
+    /// Forgets the oldest segment. Give it to [`crate::Keeper::free`] once every record that emptied
+    /// it is synced.
+    ///
+    /// # Panics
+    /// If it is the only one.
+    pub fn retire_oldest(&mut self) -> Arc<Segment> {
+        assert!(self.segments.len() > 1, "the open segment is never freed");
+        self.segments.pop_front().expect("there are two")
+    }
+}

@@ -1,0 +1,238 @@
+//! The log on a disk that loses power, flips bits and fails syncs.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelmq_storage::disk::{Disk, FakeDisk, Folder};
+use keelmq_storage::{Error, Extent, Log, NewLog, SegmentSize};
+
+const NEW: NewLog = NewLog { segment_size: SegmentSize::MIN, identity: [7; 16], secret: 99 };
+const FIRST: &str = "0000000001.seg";
+
+/// Opens a log whose records' fields are numbers.
+fn open(disk: &FakeDisk) -> Result<(Log, Vec<(u32, Extent)>), Error> {
+    let mut found = Vec::new();
+    let log = keelmq_storage::open(Arc::new(disk.clone()), NEW, |extent, fields| {
+        found.push((u32::from_le_bytes(fields.try_into().unwrap()), extent));
+        Ok(())
+    })?;
+    Ok((log, found))
+}
+
+fn numbers(found: &[(u32, Extent)]) -> Vec<u32> {
+    found.iter().map(|(number, _)| *number).collect()
+}
+
+fn body(number: u32, length: usize) -> Bytes {
+    vec![number as u8 | 1; length].into()
+}
+
+fn append(log: &mut Log, number: u32, length: usize) -> Extent {
+    log.tail.append(|fields| fields.extend(number.to_le_bytes()), body(number, length))
+}
+
+fn commit(log: &mut Log, number: u32, length: usize) -> Result<Extent, Error> {
+    let extent = append(log, number, length);
+    while let Some(frame) = log.tail.take_frame() {
+        log.writer.write(frame)?;
+    }
+    Ok(extent)
+}
+
+fn read(log: &Log, extent: Extent) -> Result<Bytes, Error> {
+    log.reader.read(&[log.tail.pin(extent)]).remove(0).map(|record| record.body)
+}
+
+/// Three frames of one record each, then a crash.
+fn three_frames() -> (FakeDisk, [Extent; 3]) {
+    let disk = FakeDisk::default();
+    let (mut log, _) = open(&disk).unwrap();
+    let extents = [1, 2, 3].map(|number| commit(&mut log, number, 5000).unwrap());
+    (disk, extents)
+}
+
+fn several_segments() -> FakeDisk {
+    let disk = FakeDisk::default();
+    let (mut log, _) = open(&disk).unwrap();
+    (0..50).for_each(|number| _ = commit(&mut log, number, 60_000).unwrap());
+    while log.keeper.tend().unwrap() {}
+    disk
+}
+
+fn contents(disk: &FakeDisk) -> Vec<(String, Bytes)> {
+    disk.list().unwrap().into_iter().map(|name| (name.clone(), disk.map(&name).unwrap())).collect()
+}
+
+/// Commits records while it frees old segments. Notes the last record confirmed and the last freed.
+fn churn(disk: &FakeDisk, confirmed: &mut u32, freed: &mut u32) -> Result<(), Error> {
+    let (mut log, _) = open(disk)?;
+    let mut segments = Vec::new();
+    for number in (1..=96).step_by(4) {
+        segments
+            .extend((number..number + 3).map(|number| append(&mut log, number, 50_000).start().segment()));
+        segments.push(commit(&mut log, number + 3, 50_000)?.start().segment());
+        *confirmed = number + 3;
+        log.keeper.tend()?;
+        let oldest = log.tail.oldest_segment();
+        if oldest + 1 < log.tail.end().segment() {
+            *freed = segments.partition_point(|segment| *segment <= oldest) as u32;
+            log.keeper.free(vec![log.tail.retire_oldest()])?;
+        }
+    }
+    log.writer.close()
+}
+
+#[test]
+fn a_power_cut_at_any_step_keeps_every_confirmed_record_even_if_recovery_is_cut_too() {
+    let whole = FakeDisk::default();
+    churn(&whole, &mut 0, &mut 0).unwrap();
+    for step in 0..whole.steps() {
+        let (disk, mut confirmed, mut freed) = (FakeDisk::default(), 0, 0);
+        disk.die_after(Some(step));
+        churn(&disk, &mut confirmed, &mut freed).unwrap_err();
+
+        let interrupted = disk.after_power_cut(step);
+        interrupted.die_after(Some(step % 17));
+        drop(open(&interrupted));
+        let (log, found) =
+            open(&interrupted.after_power_cut(step + 1)).unwrap_or_else(|e| panic!("step {step}: {e}"));
+
+        let numbers = numbers(&found);
+        assert!(numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]), "step {step}: {numbers:?}");
+        assert!((freed + 1..=confirmed).all(|number| numbers.contains(&number)), "step {step}: {numbers:?}");
+        for (number, extent) in found {
+            assert_eq!(read(&log, extent).unwrap(), body(number, 50_000), "step {step}");
+        }
+    }
+}
+
+#[test]
+fn a_torn_last_frame_is_cut_reported_and_kept() {
+    for damage_before_end in [1, 5002, 5000 + 18 + 20] {
+        let (disk, extents) = three_frames();
+        disk.flip_bit(FIRST, extents[2].end().offset() as usize - damage_before_end);
+        let (mut log, found) = open(&disk).unwrap();
+        assert_eq!(numbers(&found), [1, 2]);
+        let torn = log.torn_tail.take().unwrap();
+        assert_eq!(torn.offset, extents[2].start().offset() - 48);
+        assert!(disk.map(&torn.kept_in.unwrap()).unwrap().len() > 5000);
+
+        commit(&mut log, 4, 10).unwrap();
+        let (log, found) = open(&disk).unwrap();
+        assert_eq!((numbers(&found), log.torn_tail), (vec![1, 2, 4], None));
+    }
+}
+
+#[test]
+fn damage_to_a_synced_header_or_fields_stops_recovery_and_changes_nothing() {
+    for before_body in 1..=48 + 18 {
+        let (disk, extents) = three_frames();
+        disk.flip_bit(FIRST, extents[1].end().offset() as usize - 5000 - before_body);
+        let before = contents(&disk);
+        let expected = extents[1].start().offset() - if before_body > 18 { 48 } else { 0 };
+        assert!(
+            matches!(open(&disk), Err(Error::Damaged { file, offset, .. }) if file == FIRST && offset == expected)
+        );
+        assert!(contents(&disk) == before);
+    }
+}
+
+#[test]
+fn after_a_restart_the_last_frame_counts_as_synced() {
+    let (disk, extents) = three_frames();
+    open(&disk).unwrap();
+    disk.flip_bit(FIRST, extents[2].start().offset() as usize + 15);
+    assert!(matches!(open(&disk), Err(Error::Damaged { .. })));
+}
+
+#[test]
+fn a_damaged_body_fails_only_its_own_read() {
+    let (disk, extents) = three_frames();
+    disk.flip_bit(FIRST, extents[1].end().offset() as usize - 1);
+    let (log, found) = open(&disk).unwrap();
+    assert_eq!(numbers(&found), [1, 2, 3]);
+    let results = log.reader.read(&extents.map(|extent| log.tail.pin(extent)));
+    assert!(matches!(results[..], [Ok(_), Err(Error::Damaged { .. }), Ok(_)]));
+}
+
+#[test]
+fn a_failed_sync_is_never_retried_and_what_recovery_replays_becomes_durable() {
+    let (disk, _) = three_frames();
+    let (mut log, _) = open(&disk).unwrap();
+    disk.fail_next_sync();
+    assert!(matches!(commit(&mut log, 4, 100), Err(Error::Io { .. })));
+    assert!(matches!(commit(&mut log, 5, 100), Err(Error::Closed)));
+
+    // Record 4 is readable, but only from the page cache.
+    assert_eq!(numbers(&open(&disk.synced_only()).unwrap().1), [1, 2, 3]);
+    assert_eq!(numbers(&open(&disk).unwrap().1), [1, 2, 3, 4]);
+    assert_eq!(numbers(&open(&disk.synced_only()).unwrap().1), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_lost_or_damaged_summary_is_built_again() {
+    let disk = several_segments();
+    let intact = contents(&disk).into_iter().filter(|(name, _)| name.ends_with(".sum")).collect::<Vec<_>>();
+    disk.remove(&intact[0].0).unwrap();
+    disk.open(&intact[1].0).unwrap().write_at(b"rot", 40).unwrap();
+    let (mut log, found) = open(&disk).unwrap();
+    assert_eq!(numbers(&found), Vec::from_iter(0..50));
+    while log.keeper.tend().unwrap() {}
+    assert!(intact.iter().all(|(name, bytes)| disk.map(name).unwrap() == bytes));
+}
+
+#[test]
+fn missing_short_or_stale_files_stop_recovery() {
+    for name in [FIRST, "manifest"] {
+        let disk = several_segments();
+        disk.remove(name).unwrap();
+        assert!(matches!(open(&disk), Err(Error::Missing { file }) if file == name));
+    }
+    let disk = several_segments();
+    disk.create(FIRST, 8192).unwrap();
+    assert!(matches!(open(&disk), Err(Error::Damaged { offset: 8192, .. })));
+
+    let disk = several_segments();
+    disk.open("manifest").unwrap().write_at(&three_frames().0.map("manifest").unwrap(), 0).unwrap();
+    assert!(matches!(open(&disk), Err(Error::Damaged { file, .. }) if file == "0000000002.seg"));
+}
+
+#[test]
+fn either_slot_of_the_manifest_is_enough() {
+    for offsets in [&[45][..], &[4096 + 45], &[45, 4096 + 45]] {
+        let disk = several_segments();
+        offsets.iter().for_each(|offset| disk.flip_bit("manifest", *offset));
+        assert_eq!(open(&disk).ok().map(|(_, found)| found.len()), (offsets.len() == 1).then_some(50));
+    }
+}
+
+#[test]
+fn a_pinned_record_outlives_its_segment() {
+    let (mut log, found) = open(&several_segments()).unwrap();
+    let pinned = log.tail.pin(found[0].1);
+    log.keeper.free(vec![log.tail.retire_oldest()]).unwrap();
+    (50..150).for_each(|number| _ = commit(&mut log, number, 60_000).unwrap());
+    assert_eq!(log.reader.read(&[pinned]).remove(0).unwrap().body, body(0, 60_000));
+}
+
+#[test]
+fn a_real_folder_has_one_owner_and_keeps_its_records() {
+    let path = tempfile::tempdir().unwrap();
+    let lock = || Folder::lock(&path.path().join("log"));
+    let mut log =
+        keelmq_storage::open(Arc::new(lock().unwrap()), NEW, |_, _| Err("the log is new".into())).unwrap();
+    assert!(matches!(lock(), Err(Error::Locked { .. })));
+    let extents: Vec<Extent> = (0..40).map(|number| commit(&mut log, number, 60_000).unwrap()).collect();
+    assert_eq!(log.reader.cached(&log.tail.pin(extents[39])).unwrap().body, body(39, 60_000));
+    assert_eq!(log.reader.cached(&log.tail.pin(extents[0])), None);
+    drop(log);
+
+    let mut found = Vec::new();
+    let replay = |extent, _: &[u8]| {
+        found.push(extent);
+        Ok(())
+    };
+    let log = keelmq_storage::open(Arc::new(lock().unwrap()), NEW, replay).unwrap();
+    assert_eq!(found, extents);
+    assert_eq!(read(&log, extents[0]).unwrap(), body(0, 60_000));
+}
