@@ -1,1 +1,16 @@
+//! keelmq, a durable queue manager. `docs/architecture.md` is the map.
+//!
+//! Applications use the `keelmq-client` crate. This library is the broker itself, for the `keelmq`
+//! binary and for tests that want a broker in their own process.
 
+#[doc(hidden)]
+pub mod cli;
+mod engine;
+mod journal;
+mod mqsc;
+mod objects;
+mod scratch;
+mod server;
+
+pub use scratch::ScratchBroker;
+pub use server::{Broker, Config};

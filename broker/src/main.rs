@@ -1,1 +1,5 @@
-fn main() {}
+//! The `keelmq` binary.
+
+fn main() -> std::process::ExitCode {
+    keelmq::cli::main()
+}

@@ -1,1 +1,65 @@
+//! The client of the keelmq queue manager.
+//!
+//! ```
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), keelmq_client::Error> {
+//! # let broker = keelmq::ScratchBroker::with("DEFINE QLOCAL(ORDERS)");
+//! # let address = broker.address();
+//! let client = keelmq_client::connect(address).await?; // Such as "localhost".
+//! let orders = client.queue("ORDERS").await?;
+//! orders.put("hello").await?; // On disk when this returns.
+//! let mut worker = orders.consume().await?;
+//! let message = worker.receive().await?;
+//! assert_eq!(message.body(), "hello");
+//! message.ack().await // Gone for good when this returns.
+//! # }
+//! ```
+//!
+//! The shortest call is the safe one: it returns once the broker has synced. Pipelining has its own names.
+//!
+//! | To | Use |
+//! |---|---|
+//! | put many, fast and in order | [`Queue::producer`] |
+//! | take one, perhaps by id | [`Queue::get`] |
+//! | have messages pushed, as a `Stream` | [`Queue::consume`] |
+//! | look without taking | [`Queue::browse`] |
+//! | put and get on several queues, all or nothing | [`Client::begin`] |
+//! | ask and wait for the answer | [`Queue::request`], [`Delivery::reply`] |
+//! | administer | [`Client::mqsc`] |
+//! | do without async | [`blocking`] |
+//! | know whether to try again | [`Error::retry`] |
+//!
+//! # Cancellation
+//! Any future may be dropped, as in `select!`. A dropped get or receive takes no message. A dropped
+//! put, acknowledgement or commit happens whole or not at all. A dropped [`Delivery`] or
+//! [`UnitOfWork`] rolls back.
+#![warn(missing_docs)]
 
+pub mod blocking;
+mod browser;
+mod client;
+mod connect;
+mod consumer;
+mod delivery;
+mod driver;
+mod error;
+mod link;
+mod message;
+mod producer;
+mod queue;
+mod request;
+mod unit;
+
+pub use browser::{Browsed, Browser};
+pub use client::{Client, MqscOutput};
+pub use connect::{Options, connect};
+pub use consumer::Consumer;
+pub use delivery::{Confirmation, Delivery};
+pub use error::{Error, Retry};
+pub use keelmq_protocol::{
+    Address, CorrelId, MessageId, Outcome, OutputFormat, Persistence, Reason, Refusal,
+};
+pub use message::{Message, Received};
+pub use producer::{Producer, Receipt};
+pub use queue::{Get, Queue};
+pub use unit::UnitOfWork;

@@ -11,6 +11,8 @@ pub mod limits;
 mod message;
 mod name;
 mod outbound;
+mod pulse;
+mod read_buffer;
 mod reason;
 
 pub use decoder::{DecodeError, Decoder, Piece};
@@ -20,4 +22,6 @@ pub use message::{
 };
 pub use name::{InvalidName, Quoted, check_name};
 pub use outbound::Outbound;
+pub use pulse::Pulse;
+pub use read_buffer::ReadBuffer;
 pub use reason::{Reason, Refusal};

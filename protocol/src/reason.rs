@@ -35,10 +35,12 @@ reasons! {
     2013 EXPIRY_ERROR false "The expiry is zero.";
     2016 GET_INHIBITED true "The queue has GET(DISABLED).";
     2017 HANDLE_NOT_AVAILABLE true "The connection has MAXHANDS queues open.";
+    2018 HCONN_ERROR false "The client is closed, or is not the one that the handle belongs to.";
     2019 HOBJ_ERROR false "The handle is not open.";
     2024 SYNCPOINT_LIMIT_REACHED false "The unit of work holds MAXUMSGS messages.";
     2025 MAX_CONNS_LIMIT_REACHED true "The broker has as many connections as it takes.";
     2026 MD_ERROR false "The descriptor is too large or holds a bad value.";
+    2027 MISSING_REPLY_TO_Q false "The message names no queue for its answer.";
     2030 MSG_TOO_BIG_FOR_Q false "The body is longer than the queue's MAXMSGL.";
     2031 MSG_TOO_BIG_FOR_Q_MGR false "The body is longer than the queue manager's MAXMSGL.";
     2033 NO_MSG_AVAILABLE true "No message matched in time.";
@@ -55,10 +57,13 @@ reasons! {
     2056 Q_SPACE_NOT_AVAILABLE true "The broker's disk is full.";
     2082 UNKNOWN_ALIAS_BASE_Q false "The alias's TARGET does not exist.";
     2085 UNKNOWN_OBJECT_NAME false "No object has this name.";
+    2087 UNKNOWN_REMOTE_Q_MGR false "No route leads to the queue manager.";
     2100 OBJECT_ALREADY_EXISTS false "An object has this name already.";
     2152 OBJECT_NAME_ERROR false "The text cannot be a name.";
     2162 Q_MGR_STOPPING true "The broker is stopping.";
+    2298 FUNCTION_NOT_SUPPORTED false "This version of the broker lacks what the request needs.";
     2538 HOST_NOT_AVAILABLE true "No broker answers at the address.";
+    2549 CALL_INTERRUPTED false "The connection was lost before the answer came, so the outcome is unknown.";
     9001 PROTOCOL_ERROR false "The peer sent something that the protocol does not allow.";
     9002 UNSUPPORTED_VERSION false "The two ends share no protocol version.";
     9003 PREDECESSOR_REFUSED true "The put that this one follows was not stored.";

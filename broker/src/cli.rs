@@ -1,0 +1,84 @@
+//! The command line: one file for each subcommand. All but `serve` use only the client's public API.
+
+mod bench;
+mod browse;
+mod get;
+mod locate;
+mod mqsc;
+mod print;
+mod prompt;
+mod put;
+mod serve;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A durable queue manager: queues, units of work and MQSC in one small binary.
+#[derive(Parser)]
+#[command(name = "keelmq", version, after_help = EXIT_STATUS)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    target: locate::Target,
+}
+
+const EXIT_STATUS: &str =
+    "Exit status: 0 done, 1 refused or failed, 2 usage, 3 no message. mqsc exits 0, 10 or 20.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the broker
+    Serve(serve::Args),
+    /// Run MQSC commands: define, alter, delete and display objects
+    Mqsc(mqsc::Args),
+    /// Put messages on a queue, and print each id once the message is on disk
+    Put(put::Args),
+    /// Take messages from a queue, and print them
+    Get(get::Args),
+    /// Print a queue's messages, and leave them there
+    Browse(browse::Args),
+    /// Measure a running broker's rate and latency
+    Bench(bench::Args),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, target } = Cli::parse();
+    let result = match command {
+        Command::Serve(args) => serve::run(args, &target),
+        Command::Mqsc(args) => return mqsc::run(args, &target),
+        Command::Put(args) => block_on(put::run(args, &target)),
+        Command::Get(args) => block_on(get::run(args, &target)),
+        Command::Browse(args) => block_on(browse::run(args, &target)),
+        Command::Bench(args) => bench::run(args, &target),
+    };
+    result.unwrap_or_else(|error| {
+        complain(&error);
+        ExitCode::FAILURE
+    })
+}
+
+fn complain(error: &anyhow::Error) {
+    use std::io::Write;
+    // With standard error closed too, the exit status is all that is left.
+    _ = writeln!(std::io::stderr(), "keelmq: {error:#}");
+}
+
+/// The connection gets a thread of its own, so that heartbeats go on while the terminal or a pipe blocks.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    runtime()?.block_on(command)
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    crate::objects::parse_size(text).ok_or("write bytes, or a size such as 40KB or 4MB")
+}
+
+fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
+    humantime::parse_duration(text)
+        .map_err(|error| format!("write a time with its unit, such as 500ms, 30s or 2h ({error})"))
+}

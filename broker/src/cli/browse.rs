@@ -1,0 +1,62 @@
+//! `keelmq browse`.
+
+use std::io::{BufWriter, ErrorKind, IsTerminal, Write};
+use std::process::ExitCode;
+
+use keelmq_client::{Browser, MessageId};
+
+use super::locate::Target;
+use super::print;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The queue. Names are case-sensitive
+    queue: String,
+    /// Print at most so many [default: all]
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// Only the message with this id
+    #[arg(long, value_name = "ID")]
+    msg_id: Option<MessageId>,
+    /// Only messages with this correlation id
+    #[arg(long, value_name = "ID")]
+    correl_id: Option<String>,
+    /// Print each message as one line of JSON, with its descriptor
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
+    let client = target.connect("browse").await?;
+    let mut browser = client.queue(&args.queue).await?.browse();
+    browser = args.msg_id.into_iter().fold(browser, Browser::message_id);
+    browser = args.correl_id.clone().into_iter().fold(browser, Browser::correl_id);
+    let result = print_all(browser, &args).await;
+    _ = client.close().await;
+    match result {
+        // The reader has seen enough, as `head` has.
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            Ok(ExitCode::SUCCESS)
+        }
+        result => result.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+async fn print_all(mut browser: Browser, args: &Args) -> anyhow::Result<()> {
+    let (mut out, is_terminal) = (BufWriter::new(std::io::stdout()), std::io::stdout().is_terminal());
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        let Some(message) = browser.next_message().await? else { break };
+        if args.json {
+            let mut object = print::to_json(&message);
+            object["held"] = message.is_held().into();
+            writeln!(out, "{object}")?;
+        } else {
+            print::body(&mut out, message.body(), is_terminal)?;
+        }
+    }
+    Ok(out.flush()?)
+}

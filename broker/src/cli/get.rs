@@ -1,0 +1,126 @@
+//! `keelmq get`.
+//!
+//! Invariant: a message is acknowledged only after its output is flushed, and synced if it is a file.
+
+use std::fs::File;
+use std::io::{BufWriter, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::future::{join_all, try_join_all};
+use keelmq_client::{Delivery, Get, MessageId, Queue, Reason};
+
+use super::locate::Target;
+use super::print;
+
+const NO_MESSAGE: u8 = 3;
+/// Gets are pipelined, up to so many or about so many bytes.
+const MAX_BATCH: u64 = 256;
+const BATCH_BYTES: u64 = 8 << 20;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exit status 3 means that there was no message. With --all that is 0.")]
+pub struct Args {
+    /// The queue. Names are case-sensitive
+    queue: String,
+    /// Take up to so many
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "all", value_parser = clap::value_parser!(u64).range(1..))]
+    count: u64,
+    /// Go on until the queue has been empty for --wait
+    #[arg(long)]
+    all: bool,
+    /// How long to wait for each message, such as 5s
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = super::parse_duration)]
+    wait: Duration,
+    /// Only the message with this id
+    #[arg(long, value_name = "ID")]
+    msg_id: Option<MessageId>,
+    /// Only messages with this correlation id
+    #[arg(long, value_name = "ID")]
+    correl_id: Option<String>,
+    /// Roll back afterwards, so that the messages stay and their backout counts rise
+    #[arg(long)]
+    backout: bool,
+    /// Write to this file. One message's body is written byte for byte, with no newline
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Print each message as one line of JSON, with its descriptor
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
+    let client = target.connect("get").await?;
+    let result = take(&client.queue(&args.queue).await?, &args).await;
+    _ = client.close().await;
+    if result? > 0 || args.all {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let matching = if args.msg_id.is_some() || args.correl_id.is_some() { " that matches" } else { "" };
+    super::complain(&anyhow::anyhow!(
+        "{}: {} has no message{matching}.",
+        Reason::NO_MSG_AVAILABLE,
+        args.queue
+    ));
+    Ok(NO_MESSAGE.into())
+}
+
+/// Returns how many it took.
+async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
+    let mut get = args.msg_id.into_iter().fold(queue.get(), Get::message_id);
+    get = args.correl_id.clone().into_iter().fold(get, Get::correl_id);
+    let wanted = if args.all { u64::MAX } else { args.count };
+    let (mut taken, mut batch_size, mut out, mut to_back_out) = (0, 1, None, Vec::new());
+    while taken < wanted {
+        let mut batch = next_batch(&get, args.wait, batch_size.min(wanted - taken)).await?;
+        let Some(longest) = batch.iter().map(|message| message.body().len() as u64).max() else { break };
+        batch_size = (BATCH_BYTES / longest.max(1)).clamp(1, MAX_BATCH).min(4 * batch_size);
+        if let Err(error) = write(&mut out, &batch, args) {
+            join_all(batch.into_iter().map(Delivery::release)).await;
+            return Err(error.context("the messages that were not written stay on the queue"));
+        }
+        taken += batch.len() as u64;
+        if args.backout {
+            // They stay held until the end, or the next get would take them again.
+            to_back_out.append(&mut batch);
+        }
+        try_join_all(batch.into_iter().map(Delivery::ack_pipelined)).await?;
+    }
+    try_join_all(to_back_out.into_iter().map(Delivery::backout)).await?;
+    Ok(taken)
+}
+
+/// Waits for one message, and takes up to `size` with those that are there already.
+async fn next_batch(get: &Get, wait: Duration, size: u64) -> anyhow::Result<Vec<Delivery>> {
+    let Some(first) = get.clone().wait(wait).await? else { return Ok(Vec::new()) };
+    // A refusal here comes again at the next batch's first get, after these are written.
+    let more = join_all((1..size).map(|_| get.clone().into_future())).await;
+    Ok([first].into_iter().chain(more.into_iter().flatten().flatten()).collect())
+}
+
+/// The file is made at the first message, so that an empty queue leaves an older file alone.
+fn write(out: &mut Option<BufWriter<File>>, batch: &[Delivery], args: &Args) -> anyhow::Result<()> {
+    let out = match (out, &args.out) {
+        (Some(out), _) => out,
+        (out, Some(path)) => out.insert(BufWriter::new(
+            File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
+        )),
+        (out, None) => out.insert(BufWriter::new(std::io::stdout().as_fd().try_clone_to_owned()?.into())),
+    };
+    let is_terminal = out.get_ref().is_terminal();
+    for message in batch {
+        match args.out {
+            _ if args.json => writeln!(out, "{}", print::to_json(message))?,
+            Some(_) if args.count == 1 && !args.all => out.write_all(message.body())?,
+            _ => print::body(out, message.body(), is_terminal)?,
+        }
+    }
+    out.flush()?;
+    if out.get_ref().metadata()?.is_file() {
+        out.get_ref().sync_data()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Which broker a command talks to, and where a broker keeps its data by default.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use keelmq_client::{Client, Options};
+
+use crate::server::SOCKET;
+
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:1414";
+/// Where brokers under systemd have their sockets.
+const SYSTEM_SOCKETS: &str = "/run/keelmq";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Target {
+    /// The broker: HOST:PORT, unix:PATH, or several with commas [default: the local broker]
+    #[arg(long, global = true, env = "KEELMQ_SERVER", value_name = "ADDRESS")]
+    server: Option<String>,
+    /// The queue manager to use, if several run on this machine
+    #[arg(long, global = true, value_name = "NAME")]
+    pub qmgr: Option<String>,
+}
+
+/// The folder that holds each queue manager's data folder.
+pub fn state_folder() -> anyhow::Result<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = state.or_else(|| std::env::home_dir().map(|home| home.join(".local/state")));
+    Ok(state.context("there is no home folder to keep data in: name a folder with --data")?.join("keelmq"))
+}
+
+/// A name may hold `/` and `.`, and must still be one folder.
+pub fn folder_name(qmgr: &str) -> String {
+    let name = qmgr.replace('/', "&");
+    name.strip_prefix('.').map_or_else(|| name.clone(), |rest| format!("!{rest}"))
+}
+
+impl Target {
+    pub async fn connect(&self, command: &str) -> anyhow::Result<Client> {
+        let client = Options::new().application(format!("keelmq {command}")).connect(self.address()?).await?;
+        if let Some(wanted) = self.qmgr.as_ref().filter(|wanted| *wanted != client.qmgr()) {
+            bail!(
+                "Q_MGR_NAME_ERROR (2058): The broker that answered is {}, not {wanted}. Name its address with --server.",
+                client.qmgr()
+            );
+        }
+        Ok(client)
+    }
+
+    fn address(&self) -> anyhow::Result<String> {
+        if let Some(server) = self.server.as_ref().filter(|server| !server.is_empty()) {
+            return Ok(server.clone());
+        }
+        let own = entries(state_folder().ok())
+            .map(|folder| (folder.file_name().map(ToOwned::to_owned), folder.join(SOCKET)));
+        let system = entries(Some(SYSTEM_SOCKETS.into()))
+            .map(|socket| (socket.file_stem().map(ToOwned::to_owned), socket));
+        let wanted = self.qmgr.as_deref().map(folder_name);
+        let is_wanted =
+            |name: &std::ffi::OsString| wanted.as_ref().is_none_or(|wanted| name == wanted.as_str());
+        // A killed broker leaves its socket's file behind.
+        let is_live = |socket: &Path| UnixStream::connect(socket).is_ok();
+        let named = own.chain(system).filter_map(|(name, socket)| Some((name?, socket)));
+        let mut running: Vec<_> = named.filter(|(name, socket)| is_wanted(name) && is_live(socket)).collect();
+        running.sort();
+        match &running[..] {
+            [] => Ok(DEFAULT_ADDRESS.to_owned()),
+            [(_, socket)] => Ok(format!("unix:{}", socket.display())),
+            several => {
+                let names: Vec<_> = several.iter().map(|(name, _)| name.to_string_lossy()).collect();
+                bail!(
+                    "several brokers run here: {}. Choose one with --qmgr NAME or --server",
+                    names.join(", ")
+                )
+            }
+        }
+    }
+}
+
+fn entries(folder: Option<PathBuf>) -> impl Iterator<Item = PathBuf> {
+    folder
+        .and_then(|folder| std::fs::read_dir(folder).ok())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+}

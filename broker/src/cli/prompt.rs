@@ -1,0 +1,74 @@
+//! MQSC on a terminal, with history and completion.
+
+use rustyline::completion::Completer;
+use rustyline::error::ReadlineError;
+use rustyline::history::FileHistory;
+use rustyline::{CompletionType, Config, Context, Editor};
+
+use super::locate::state_folder;
+use super::mqsc::Session;
+use crate::mqsc::{Splitter, completions};
+
+struct Helper {
+    queues: Vec<String>,
+}
+
+impl Completer for Helper {
+    type Candidate = String;
+
+    fn complete(
+        &self,
+        line: &str,
+        cursor: usize,
+        _: &Context<'_>,
+    ) -> rustyline::Result<(usize, Vec<String>)> {
+        Ok(completions(&line[..cursor], &self.queues))
+    }
+}
+
+impl rustyline::hint::Hinter for Helper {
+    type Hint = String;
+}
+
+impl rustyline::highlight::Highlighter for Helper {}
+impl rustyline::validate::Validator for Helper {}
+impl rustyline::Helper for Helper {}
+
+pub fn run(session: &mut Session) -> anyhow::Result<()> {
+    let config = Config::builder()
+        .completion_type(CompletionType::List)
+        .auto_add_history(true)
+        .max_history_size(1000)?
+        .build();
+    let mut editor = Editor::<Helper, FileHistory>::with_config(config)?;
+    // History is a comfort: the prompt works where it cannot be kept.
+    let history = state_folder()
+        .ok()
+        .filter(|folder| std::fs::create_dir_all(folder).is_ok())
+        .map(|folder| folder.join("mqsc-history"));
+    history.iter().for_each(|path| _ = editor.load_history(path));
+    println!("Tab completes, + continues a command, and END or Ctrl-D leaves.");
+
+    let mut splitter = Splitter::new(1);
+    loop {
+        editor.set_helper(Some(Helper { queues: session.queue_names() }));
+        let prompt =
+            if splitter.is_continuing() { "   +> ".to_owned() } else { format!("{}> ", session.qmgr()) };
+        let statements = match editor.readline(&prompt) {
+            Ok(typed) => typed.split('\n').flat_map(|line| splitter.push_line(line)).collect(),
+            Err(ReadlineError::Interrupted) => {
+                splitter.finish();
+                Vec::new()
+            }
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        history.iter().for_each(|path| _ = editor.append_history(path));
+        if !session.run_until_end(statements)? {
+            return Ok(());
+        }
+        if !splitter.is_continuing() {
+            splitter = Splitter::new(1);
+        }
+    }
+}

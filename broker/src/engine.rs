@@ -1,0 +1,312 @@
+//! The queue manager as a state machine: requests and time in, log records and outputs out.
+//!
+//! It does no I/O and reads no clock. Its driver writes each frame from [`Engine::take_frame`],
+//! reports it with [`Engine::synced`], and sends what [`Engine::outputs`] gives.
+//!
+//! Invariant: an output leaves only after every record that it depends on is synced.
+
+mod admin;
+mod browse;
+mod compaction;
+mod connection;
+mod dispatch;
+mod handles;
+mod output;
+mod put;
+mod readers;
+mod recovery;
+mod state;
+mod units;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+pub use admin::{Definition, Existing};
+use bytes::Bytes;
+pub use compaction::Subject;
+use connection::Connection;
+pub use connection::{ConnectionId, Parting, Peer};
+use foldhash::HashMap;
+use handles::Activity;
+use keelmq_protocol::{Piece, Reason, Refusal, Request, Response, encoding};
+use keelmq_storage::{Frame, Position, Tail};
+use output::Gate;
+pub use output::{Outgoing, Output, Purpose, Source};
+pub use recovery::Recovery;
+use state::{Kept, State};
+pub use state::{Object, in_mqsc};
+
+use crate::journal::{Id, Record};
+
+/// Records that nobody waits for are written once they take this much.
+const WRITE_BEHIND: usize = 256 << 10;
+/// A connection that puts is paused while this much waits for the disk.
+const MAX_WAITING: usize = 8 << 20;
+/// One tick discards at most so many expired messages, so that requests get their turn.
+const EXPIRIES_PER_TICK: usize = 1000;
+
+/// The time, by two clocks.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Now {
+    /// Microseconds since 1970. Messages expire by it, since they outlive the process.
+    pub wall: u64,
+    /// Never goes back. Gets wait by it.
+    pub uptime: Duration,
+}
+
+/// One request of one connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Call {
+    pub connection: ConnectionId,
+    pub number: u64,
+}
+
+pub struct Engine {
+    state: State,
+    tail: Tail,
+    gate: Gate,
+    now: Now,
+    connections: HashMap<ConnectionId, Connection>,
+    last_connection: u64,
+    activity: HashMap<Id, Activity>,
+    /// When each waiting get gives up.
+    deadlines: BTreeSet<(Duration, Call)>,
+    /// Gives each waiting reader its turn.
+    last_ticket: u64,
+    /// The last record that the answer to the current request depends on.
+    depends_on: Position,
+    disk_full: bool,
+    compaction_behind: bool,
+}
+
+impl Engine {
+    /// Every call until the next takes place at this time.
+    pub fn set_time(&mut self, now: Now) {
+        self.now = now;
+    }
+
+    pub fn now(&self) -> Now {
+        self.now
+    }
+
+    /// Carries out one request. The error is a breach of the protocol, which ends the connection.
+    pub fn handle(&mut self, connection: ConnectionId, piece: Piece<Request>) -> Result<(), Refusal> {
+        self.depends_on = Position::default();
+        match piece {
+            Piece::Whole { number, frame, body } => {
+                let call = self.begin(connection, number, &frame)?;
+                let result = self.carry_out(call, frame, body);
+                self.answer(call, result);
+            }
+            Piece::Start { number, frame, length } => {
+                let call = self.begin(connection, number, &frame)?;
+                let result = self.start_long_put(call, frame, length);
+                self.answer(call, result.map(|()| None));
+            }
+            Piece::Part(part) => self.continue_long_put(connection, part),
+        }
+        self.dispatch();
+        Ok(())
+    }
+
+    /// Checks a request's number. Message ids come from it, so it must never repeat.
+    pub fn begin(
+        &mut self,
+        connection: ConnectionId,
+        number: u64,
+        request: &Request,
+    ) -> Result<Call, Refusal> {
+        let last = &mut self.connection(connection).last_number;
+        let needs_number = matches!(
+            request,
+            Request::Open { .. }
+                | Request::Put { .. }
+                | Request::Get { .. }
+                | Request::Consume { .. }
+                | Request::Browse { .. }
+                | Request::Command { .. }
+        );
+        if number > *last {
+            *last = number;
+        } else if number != 0 || needs_number {
+            let text = format!("Request number {number} must be above the last one, {last}.");
+            return Err(Refusal::new(Reason::PROTOCOL_ERROR, text));
+        }
+        Ok(Call { connection, number })
+    }
+
+    /// None means that the answer comes later, or has gone already.
+    fn carry_out(&mut self, call: Call, request: Request, body: Bytes) -> Result<Option<Response>, Refusal> {
+        let connection = call.connection;
+        match request {
+            Request::Open { handle, address, dynamic_name, producer } => {
+                let name = self.open(connection, handle, &address, dynamic_name.as_deref(), producer)?;
+                return Ok(Some(Response::Opened { name }));
+            }
+            Request::Get { handle, selector, wait_ms } => {
+                return self.get(call, handle, selector, wait_ms).map(|()| None);
+            }
+            Request::Consume { handle, messages, bytes } => {
+                return self.consume(call, handle, messages, bytes).map(|()| None);
+            }
+            Request::Browse { handle, selector, after, count } => {
+                return self.browse(call, handle, &selector, after, count).map(|()| None);
+            }
+            Request::Close { handle } => self.close(connection, handle)?,
+            Request::Put { target, unit, options, descriptor } => {
+                self.put(call, put::Put { target, unit, options, descriptor }, body)?
+            }
+            Request::Credit { consumer, messages, bytes } => {
+                self.add_credit(Call { connection, number: consumer }, messages, bytes)
+            }
+            Request::Cancel { request, seen_through } => {
+                self.cancel(Call { connection, number: request }, seen_through)
+            }
+            Request::Ack { delivery, unit } => self.acknowledge(connection, delivery, unit)?,
+            Request::Return { delivery, counted } => self.give_back(connection, delivery, counted)?,
+            Request::Commit { unit, operations } => self.commit(connection, unit, operations)?,
+            Request::Rollback { unit } => self.roll_back(connection, unit, true),
+            Request::Heartbeat {} => {}
+            Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } => {
+                return Err(Refusal::new(Reason::PROTOCOL_ERROR, "This request has no place here."));
+            }
+        }
+        Ok(Some(Response::Done {}))
+    }
+
+    fn answer(&mut self, call: Call, result: Result<Option<Response>, Refusal>) {
+        match result {
+            Ok(Some(response)) => self.reply(call, self.depends_on, response, Bytes::new()),
+            Ok(None) => {}
+            Err(refusal) => self.refuse(call, self.depends_on, refusal),
+        }
+    }
+
+    fn reply(&mut self, call: Call, after: Position, response: Response, body: Bytes) {
+        self.gate.want(after);
+        if call.number != 0 {
+            self.gate.send(after, call.connection, Output::Reply { number: call.number, response, body });
+        }
+    }
+
+    /// Nearly every refusal tells something of a definition.
+    fn refuse(&mut self, call: Call, after: Position, refusal: Refusal) {
+        self.reply(
+            call,
+            after.max(self.state.catalog.changed_at),
+            Response::Refused { refusal },
+            Bytes::new(),
+        );
+    }
+
+    /// Answers once all that has happened so far is durable, as the output of a command needs.
+    pub fn reply_when_synced(&mut self, call: Call, response: Response, body: Bytes) {
+        self.reply(call, self.tail.end(), response, body);
+    }
+
+    /// Logs a record and applies it. The current request's answer then waits for it.
+    fn log(&mut self, record: Record, body: Bytes) {
+        self.log_behind(record, body);
+        self.depends_on = self.tail.end();
+        self.gate.want(self.depends_on);
+    }
+
+    /// Logs and applies a record that matters only once a later one is synced.
+    fn log_behind(&mut self, record: Record, body: Bytes) {
+        let extent = self.tail.append(|fields| encoding::encode(&record, fields), body);
+        self.state.apply(record, Kept::Log(extent)).expect("the engine's own records apply");
+    }
+
+    /// Applies a record that concerns nothing that survives a restart.
+    fn apply_unlogged(&mut self, record: Record, body: Bytes) {
+        self.state.apply(record, Kept::Memory(body)).expect("the engine's own records apply");
+    }
+
+    fn record(&mut self, record: Record, durable: bool) {
+        if durable { self.log(record, Bytes::new()) } else { self.apply_unlogged(record, Bytes::new()) }
+    }
+
+    /// Ends the waits that are over, and discards the messages that have expired.
+    pub fn tick(&mut self) {
+        while let Some(&(_, call)) =
+            self.deadlines.first().filter(|(deadline, _)| *deadline <= self.now.uptime)
+        {
+            self.time_out(call);
+        }
+        for _ in 0..EXPIRIES_PER_TICK {
+            let Some(&(_, message)) = self.state.expiring.first().filter(|(time, _)| *time <= self.now.wall)
+            else {
+                break;
+            };
+            self.expire(self.state.messages.find(message).expect("only stored messages expire"));
+        }
+    }
+
+    /// The uptime at which [`Self::tick`] next has work.
+    pub fn next_tick(&self) -> Option<Duration> {
+        let until = |time: u64| Duration::from_micros(time.saturating_sub(self.now.wall));
+        let expiry =
+            self.state.expiring.first().map(|(time, _)| self.now.uptime.saturating_add(until(*time)));
+        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(expiry).min()
+    }
+
+    /// Whether [`Self::take_frame`] has a frame that is worth a sync.
+    pub fn needs_write(&self) -> bool {
+        self.tail.waiting() >= WRITE_BEHIND || (self.tail.waiting() > 0 && self.gate.is_waiting())
+    }
+
+    pub fn take_frame(&mut self) -> Option<Frame> {
+        self.tail.take_frame()
+    }
+
+    /// Releases the outputs that waited for the log to reach `position`.
+    pub fn synced(&mut self, position: Position) {
+        self.gate.open_to(position);
+    }
+
+    pub fn synced_to(&self) -> Position {
+        self.gate.synced()
+    }
+
+    /// Asks for everything so far to be written, and returns the position that shows it.
+    pub fn flush(&mut self) -> Position {
+        self.gate.want(self.tail.end());
+        self.tail.end()
+    }
+
+    /// What may be sent now. It must reach each connection in this order.
+    pub fn outputs(&mut self) -> impl Iterator<Item = (ConnectionId, Output)> {
+        self.gate.released()
+    }
+
+    /// Backpressure, after a batch of requests. True means: read no more until [`Output::Resume`].
+    pub fn pause_if_behind(&mut self, connection: ConnectionId) -> bool {
+        let limit = if self.compaction_behind { 0 } else { MAX_WAITING };
+        let log_is_behind =
+            std::mem::take(&mut self.connection(connection).logged_a_body) && self.tail.waiting() > limit;
+        let pause = log_is_behind || self.gate.is_crowded();
+        if pause {
+            self.resume_when_synced(connection);
+        }
+        pause
+    }
+
+    /// Sends [`Output::Resume`] behind everything that the connection has been sent so far.
+    pub fn resume_when_synced(&mut self, connection: ConnectionId) {
+        self.gate.send(self.tail.end(), connection, Output::Resume);
+    }
+
+    /// The longest body that [`Self::handle`] takes in one piece.
+    pub fn piece_length(&self) -> usize {
+        self.tail.segment_size().max_body() as usize
+    }
+
+    /// While the disk is full, puts are refused, and the reserve serves everything else.
+    pub fn set_disk_full(&mut self, full: bool) {
+        self.disk_full = full;
+    }
+
+    pub fn message_count(&self) -> usize {
+        self.state.messages.len()
+    }
+}

@@ -1,0 +1,232 @@
+//! What an administrator does: define, alter, delete, clear and inspect objects.
+
+use keelmq_protocol::{Reason, Refusal};
+
+use super::state::Object;
+use super::{Engine, in_mqsc};
+use crate::journal::{Id, Record};
+use crate::objects::{Attribute, Attributes, Kind, Namespace, Role, Status, Type, Value};
+
+/// The most objects of one queue manager, temporary queues included.
+const MAX_OBJECTS: usize = 100_000;
+
+/// What DEFINE does with a name that is taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    Refuse,
+    Replace,
+}
+
+/// An object's name, and the attributes that a command gives it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Definition {
+    pub kind: Kind,
+    /// Empty for the queue manager.
+    pub name: String,
+    pub attributes: Attributes,
+    /// Whether to break the handles that the change would leave wrong.
+    pub force: bool,
+}
+
+impl Engine {
+    pub fn qmgr(&self) -> &Object {
+        self.state.catalog.qmgr()
+    }
+
+    /// In the order of their names.
+    pub fn objects(&self, namespace: Namespace, prefix: &str) -> impl Iterator<Item = &Object> {
+        self.state.catalog.starting_with(namespace, prefix)
+    }
+
+    /// Finds an object that must be of this kind.
+    pub fn find_as(&self, kind: Kind, name: &str) -> Result<&Object, Refusal> {
+        let object =
+            if kind == Kind::QueueManager { self.qmgr() } else { self.find(kind.namespace(), name)? };
+        if object.kind != kind {
+            let text = format!(
+                "{} is a {}, not a {}. Write {object}, or delete it to change its type.",
+                object.name,
+                object.kind.keyword(),
+                kind.keyword()
+            );
+            return Err(Refusal::new(Reason::OBJECT_TYPE_ERROR, text));
+        }
+        Ok(object)
+    }
+
+    /// An attribute's value, stored or counted.
+    pub fn value(&self, object: &Object, attribute: &Attribute) -> Value {
+        let Role::Status(status) = attribute.role else {
+            return object
+                .attributes
+                .get(attribute.name)
+                .cloned()
+                .unwrap_or_else(|| attribute.default_value());
+        };
+        let activity = self.activity.get(&object.id);
+        Value::Number(match status {
+            Status::Depth => self.state.queue(object.id).depth,
+            Status::Uncommitted => self.state.queue(object.id).uncommitted,
+            Status::Damaged => self.state.queue(object.id).damaged,
+            Status::Readers => activity.map_or(0, |activity| activity.readers),
+            Status::Producers => activity.map_or(0, |activity| activity.producing_handles),
+            Status::Expired => activity.map_or(0, |activity| activity.expired),
+            Status::Connections => self.connections.len() as u64,
+            Status::Version => return Value::Text(env!("CARGO_PKG_VERSION").to_owned()),
+        })
+    }
+
+    /// What it is not given comes from `like`, or else from the supplied default object. Returns notes.
+    pub fn define(
+        &mut self,
+        definition: &Definition,
+        like: Option<&str>,
+        existing: Existing,
+    ) -> Result<Vec<String>, Refusal> {
+        let Definition { kind, name, .. } = definition;
+        let old = match self.state.catalog.find(kind.namespace(), name) {
+            Some(_) => Some(self.find_as(*kind, name)?),
+            None => None,
+        };
+        if let Some(old) = old.filter(|_| existing == Existing::Refuse) {
+            let text = format!("{old} exists already. Change it with ALTER, or add REPLACE.");
+            return Err(Refusal::new(Reason::OBJECT_ALREADY_EXISTS, text));
+        }
+        let defaults = Attributes::defaults(*kind);
+        let pattern = match like {
+            Some(like) => Some(self.find_as(*kind, like)?),
+            None => kind.default_object().and_then(|name| self.find_as(*kind, name).ok()),
+        };
+        let mut attributes = old.map_or(&defaults, |old| &old.attributes).clone();
+        attributes.adopt(*kind, pattern.map_or(&defaults, |pattern| &pattern.attributes));
+        attributes.adopt(*kind, &definition.attributes);
+        match old {
+            Some(old) => self.change(old.id, attributes, definition),
+            None => {
+                self.check_room_for_object()?;
+                let id = self.state.take_ids(1);
+                self.store_object(Object::new(id, *kind, name.clone(), attributes, None));
+                Ok(self.notes_on(id, &definition.attributes))
+            }
+        }
+    }
+
+    /// Returns notes.
+    pub fn alter(&mut self, definition: &Definition) -> Result<Vec<String>, Refusal> {
+        let object = self.find_as(definition.kind, &definition.name)?;
+        let mut attributes = object.attributes.clone();
+        attributes.adopt(definition.kind, &definition.attributes);
+        self.change(object.id, attributes, definition)
+    }
+
+    fn change(
+        &mut self,
+        id: Id,
+        attributes: Attributes,
+        definition: &Definition,
+    ) -> Result<Vec<String>, Refusal> {
+        let old = &self.state.catalog[id];
+        let new = Object::new(id, old.kind, old.name.clone(), attributes, None);
+        let (openers, reading) = self
+            .activity
+            .get(&id)
+            .map_or((0, 0), |activity| (activity.openers.len(), activity.reading_handles));
+        let retargeted = old.attributes.text("TARGET") != new.attributes.text("TARGET");
+        if (retargeted && openers > 0) || (!new.rules.shared && reading > 1) {
+            if !definition.force {
+                let text = format!(
+                    "{old} is open in {openers} handles, which this change would break. Close them first, or add FORCE."
+                );
+                return Err(Refusal::new(Reason::OBJECT_IN_USE, text));
+            }
+            let text = format!("An administrator changed {old} with FORCE. Open it again.");
+            self.break_handles_of(id, &Refusal::new(Reason::OBJECT_CHANGED, text));
+        }
+        self.store_object(new);
+        self.review_readers(id);
+        let openers = self.activity_of(id).openers.first().copied();
+        if let Some(path) = openers
+            .and_then(|(connection, handle)| self.handle_of(connection, handle).ok())
+            .map(|handle| handle.path)
+        {
+            self.feed(path.queue);
+        }
+        Ok(self.notes_on(id, &definition.attributes))
+    }
+
+    pub fn delete(&mut self, kind: Kind, name: &str, purge: bool) -> Result<(), Refusal> {
+        let object = self.find_idle(kind, name)?;
+        let depth = if kind == Kind::LocalQueue { self.state.queue(object.id).depth } else { 0 };
+        if depth > 0 && !purge {
+            let text =
+                format!("{object} holds {depth} messages. Drain it first, or add PURGE to discard them.");
+            return Err(Refusal::new(Reason::Q_NOT_EMPTY, text));
+        }
+        self.remove_object(object.id);
+        Ok(())
+    }
+
+    /// Returns how many messages it discarded.
+    pub fn clear(&mut self, name: &str) -> Result<u64, Refusal> {
+        let object = self.find_idle(Kind::LocalQueue, name)?;
+        let (depth, durable) = (self.state.queue(object.id).depth, object.logged.is_some());
+        self.record(Record::Clear { queue: object.id }, durable);
+        Ok(depth)
+    }
+
+    fn find_idle(&self, kind: Kind, name: &str) -> Result<&Object, Refusal> {
+        let object = self.find_as(kind, name)?;
+        let openers = self.activity.get(&object.id).map_or(0, |activity| activity.openers.len());
+        let queue = (kind == Kind::LocalQueue).then(|| self.state.queue(object.id));
+        let why = match queue {
+            _ if openers > 0 => {
+                format!("is open in {openers} handles. Stop the applications that use it first")
+            }
+            Some(queue) if queue.uncommitted > 0 || queue.has_held() => {
+                "has messages that a client holds or has not committed. Wait until they are settled"
+                    .to_owned()
+            }
+            _ => return Ok(object),
+        };
+        Err(Refusal::new(Reason::OBJECT_IN_USE, format!("{object} {why}.")))
+    }
+
+    pub(super) fn store_object(&mut self, object: Object) {
+        self.record(object.to_record(), !object.rules.temporary);
+    }
+
+    pub(super) fn check_room_for_object(&self) -> Result<(), Refusal> {
+        if self.state.catalog.len() >= MAX_OBJECTS {
+            let text =
+                format!("The queue manager has {MAX_OBJECTS} objects, which is its limit. Delete some.");
+            return Err(Refusal::new(Reason::LIMIT_REACHED, text));
+        }
+        Ok(())
+    }
+
+    /// What is allowed about the attributes just `given`, but may not be what was meant.
+    fn notes_on(&self, id: Id, given: &Attributes) -> Vec<String> {
+        let (object, qmgr) = (&self.state.catalog[id], self.qmgr());
+        let note = |attribute: &Attribute| {
+            let (name, value) = (attribute.name, given.get(attribute.name)?);
+            match (attribute.values, value) {
+                _ if attribute.role == Role::NoEffect && *value != attribute.default_value() => {
+                    Some(format!("{name} is stored, and has no effect. {}", attribute.help))
+                }
+                (Type::QueueName, Value::Text(queue)) if !queue.is_empty() => {
+                    let missing = self.state.catalog.find(Namespace::Queue, queue).is_none();
+                    missing
+                        .then(|| format!("{name}({}) names a queue that does not exist yet.", in_mqsc(queue)))
+                }
+                (_, Value::Number(length)) if name == "MAXMSGL" && *length > qmgr.rules.max_length => {
+                    Some(format!(
+                        "The queue manager's MAXMSGL({}) is lower, and still applies. Raise it with ALTER QMGR MAXMSGL({length}).",
+                        qmgr.rules.max_length
+                    ))
+                }
+                _ => None,
+            }
+        };
+        object.kind.attributes().iter().filter_map(note).collect()
+    }
+}

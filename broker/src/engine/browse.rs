@@ -1,0 +1,48 @@
+//! Browsing: copies of messages, a page at a time. The cursor is a place, so the broker keeps nothing.
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_BROWSE;
+use keelmq_protocol::{Refusal, Response, Selector};
+
+use super::state::Status;
+use super::{Call, Engine, Purpose};
+use crate::journal::Place;
+
+/// A page ends with the message that takes its bodies past this, since the client buffers a page.
+const PAGE_BYTES: u64 = 4 << 20;
+
+impl Engine {
+    pub(super) fn browse(
+        &mut self,
+        call: Call,
+        handle: u32,
+        selector: &Selector,
+        after: u64,
+        count: u32,
+    ) -> Result<(), Refusal> {
+        let path = self.handle_of(call.connection, handle)?.path;
+        self.check_gets_allowed(path)?;
+        let count = count.clamp(1, MAX_BROWSE) as usize;
+        let (key, queue, messages) =
+            (self.state.queue_key(path.queue), self.state.queue(path.queue), &self.state.messages);
+        let mut page = queue.visible_after(key, Place(after), selector, count + 1, messages);
+        let (found, mut bytes) = (page.len(), 0);
+        page.truncate(count);
+        page.retain(|slot| {
+            let has_room = bytes < PAGE_BYTES;
+            bytes += u64::from(self.state.body_length(*slot));
+            has_room
+        });
+        let next = page.last().filter(|_| page.len() < found).map(|last| messages[*last].place.0);
+
+        let mut position = queue.changed_at;
+        for slot in page.into_iter().filter(|slot| !self.state.is_expired(*slot, self.now.wall)) {
+            let held = messages[slot].status != Status::Ready;
+            let (needs, output) = self.outgoing(call.number, Purpose::Browse { held }, slot);
+            position = position.max(needs);
+            self.gate.send(position, call.connection, output);
+        }
+        self.reply(call, position, Response::BrowseEnd { next }, Bytes::new());
+        Ok(())
+    }
+}

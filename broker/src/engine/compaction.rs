@@ -1,0 +1,126 @@
+//! Emptying and retiring the oldest segment.
+//!
+//! Compaction logs the present state of whatever still lives in that segment, never its old records.
+//! The driver reads the bytes, so everything is checked again here when they come back.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelmq_storage::{Extent, Pinned, Segment};
+
+use super::Engine;
+use super::state::{Chunk, Slot, Status};
+use crate::journal::{Id, MessageState, Record, Standing};
+
+/// So much garbage, in segments, is never worth a copy.
+const SLACK: u64 = 2;
+/// Writers are slowed once the garbage is twice the live data, and so many segments more.
+const FAR_BEHIND: u64 = 16;
+
+/// What a record keeps alive.
+#[derive(Debug, Clone, Copy)]
+pub enum Subject {
+    Object(Id),
+    Message(Id),
+    Chunk(Id, u32),
+}
+
+impl Subject {
+    /// None for a record that only changes what an earlier one made.
+    pub fn of(record: &Record) -> Option<Self> {
+        match record {
+            Record::Define { object, .. } => Some(Self::Object(*object)),
+            Record::Message { state, .. } => Some(Self::Message(state.id)),
+            Record::Chunk { message, index } => Some(Self::Chunk(*message, *index)),
+            _ => None,
+        }
+    }
+}
+
+impl Engine {
+    /// The oldest segment, if it is time to copy what lives there. `stuck_at` is one that cannot be emptied.
+    pub fn segment_to_compact(&mut self, stuck_at: Option<u32>) -> Option<u32> {
+        let (oldest, size) = (self.tail.oldest_segment(), u64::from(self.tail.segment_size().bytes()));
+        let sealed = u64::from(self.gate.synced().segment() - oldest);
+        let usage = &self.state.usage;
+        let live = usage.live
+            - (oldest + sealed as u32..=self.tail.end().segment()).map(|open| usage.of(open)).sum::<u64>();
+        let garbage = sealed * size - live;
+        self.compaction_behind = stuck_at != Some(oldest) && garbage > 2 * live + FAR_BEHIND * size;
+        let due = match () {
+            () if stuck_at == Some(oldest) => false,
+            () if self.disk_full => garbage > live / 8 + size / 2,
+            // A few definitions or stragglers are cheap to move, and would pin all that follows.
+            () if usage.of(oldest) < size / 64 => garbage > SLACK * size,
+            () => garbage > live * 3 / 4 + SLACK * size,
+        };
+        due.then_some(oldest)
+    }
+
+    /// Pins the record if it is still what keeps its subject.
+    pub fn pin_if_live(&self, subject: Subject, extent: Extent) -> Option<Pinned> {
+        let current = match subject {
+            Subject::Object(id) => self.state.catalog.get(id)?.logged,
+            Subject::Message(id) => self.state.messages[self.state.messages.find(id)?].home.extent(),
+            Subject::Chunk(id, index) => match self.state.long_bodies.get(&id)?.chunks.get(&index)? {
+                Chunk::Logged(extent) => Some(*extent),
+                Chunk::Memory(_) => None,
+            },
+        };
+        (current == Some(extent)).then(|| self.tail.pin(extent))
+    }
+
+    /// Logs a copy of the record at `extent`, in its subject's present state, if it is still live.
+    pub fn copy_forward(&mut self, extent: Extent, record: Record, body: Bytes) {
+        if Subject::of(&record).and_then(|subject| self.pin_if_live(subject, extent)).is_none() {
+            return;
+        }
+        let copy = match record {
+            Record::Message { state, envelope } => {
+                let slot = self.state.messages.find(state.id).expect("it is live");
+                Record::Message { state: self.present_state(slot), envelope }
+            }
+            unchanged => unchanged,
+        };
+        self.log_behind(copy, body);
+    }
+
+    fn present_state(&self, slot: Slot) -> MessageState {
+        let (entry, messages) = (&self.state.messages[slot], &self.state.messages);
+        MessageState {
+            id: entry.id,
+            queue: self.state.queue_of(slot).id,
+            message_id: entry.message_id,
+            persistent: entry.is_persistent(),
+            priority: entry.priority,
+            place: entry.place,
+            standing: match entry.status {
+                Status::Pending => Standing::PutIn(messages.units[&slot]),
+                Status::Taken => Standing::TakenIn(messages.units[&slot]),
+                Status::Ready | Status::Held | Status::Damaged => Standing::Queued,
+            },
+            backout_count: entry.backout_count,
+            expires_at: messages.expiry_times.get(&slot).copied(),
+            chunked_length: self.state.long_bodies.get(&entry.id).and_then(|body| body.length),
+        }
+    }
+
+    /// Whether [`Self::retire_empty_segments`] would retire any.
+    pub fn oldest_segment_is_empty(&self) -> bool {
+        let oldest = self.tail.oldest_segment();
+        oldest < self.gate.synced().segment() && self.state.usage.of(oldest) == 0
+    }
+
+    /// Takes the oldest segments in which nothing lives. They may be freed once all that is logged so
+    /// far is synced, since that covers every record that emptied them.
+    pub fn retire_empty_segments(&mut self) -> Option<Vec<Arc<Segment>>> {
+        let mut retired = Vec::new();
+        while self.oldest_segment_is_empty() {
+            retired.push(self.tail.retire_oldest());
+        }
+        (!retired.is_empty()).then(|| {
+            self.record(self.state.checkpoint(), true);
+            retired
+        })
+    }
+}

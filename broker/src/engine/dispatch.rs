@@ -1,0 +1,145 @@
+//! Brings ready messages and waiting readers together.
+//!
+//! Invariant: between requests, no reader waits while a message that it wants is ready. Readers take
+//! turns, one message each, and a reader that asks for a certain message comes before the others.
+
+use keelmq_protocol::{Reason, Refusal, Selector};
+
+use super::readers::{Appetite, Want};
+use super::state::{Slot, Status};
+use super::units::Held;
+use super::{Call, Engine, Purpose};
+use crate::journal::{Id, Record};
+
+impl Engine {
+    /// Offers every message that has become ready.
+    pub(super) fn dispatch(&mut self) {
+        let mut ready = std::mem::take(&mut self.state.became_ready);
+        ready.iter().for_each(|message| self.offer_to_matching_get(*message));
+        for message in ready.drain(..) {
+            if let Some(slot) = self
+                .state
+                .messages
+                .find(message)
+                .filter(|slot| self.state.messages[*slot].status == Status::Ready)
+            {
+                self.feed(self.state.queue_of(slot).id);
+            }
+        }
+        self.state.became_ready = ready;
+    }
+
+    fn offer_to_matching_get(&mut self, message: Id) {
+        let Some(slot) = self.state.messages.find(message) else { return };
+        let queue = self.state.queue_of(slot).id;
+        let Some(waiting) = self.activity.get(&queue).map(|activity| &activity.waiting) else { return };
+        if waiting.last_key_value().is_none_or(|((want, _), _)| *want == Want::Any) {
+            return;
+        }
+        let correl_id = self.state.messages.correl_ids.get(&slot).cloned();
+        let wants = [Want::Message(self.state.messages[slot].message_id)]
+            .into_iter()
+            .chain(correl_id.map(Want::Correlated));
+        let mut gets =
+            wants.flat_map(|want| waiting.range((want.clone(), 0)..=(want, u64::MAX)).map(|(_, call)| *call));
+        let key = self.state.queue_key(queue);
+        let selected =
+            gets.find_map(|get| match &self.connections[&get.connection].readers[&get.number].appetite {
+                Appetite::Get { selector, .. } => self
+                    .state
+                    .queue(queue)
+                    .first_ready(key, selector, &self.state.messages)
+                    .map(|_| (get, selector.clone())),
+                Appetite::Consumer { .. } => None,
+            });
+        drop(gets);
+        // An older match may have become ready in the same step.
+        if let Some((get, selector)) = selected
+            && let Some(slot) = self.first_ready(queue, &selector)
+        {
+            self.deliver(get, slot);
+        }
+    }
+
+    /// Delivers to the readers that take any message, until they or the messages run out.
+    pub(super) fn feed(&mut self, queue: Id) {
+        while let Some(((Want::Any, _), &reader)) = self.activity_of(queue).waiting.first_key_value() {
+            let Some(slot) = self.first_ready(queue, &Selector::default()) else { return };
+            self.deliver(reader, slot);
+        }
+    }
+
+    /// Discards expired messages on its way, so that none is ever delivered.
+    pub(super) fn first_ready(&mut self, queue: Id, selector: &Selector) -> Option<Slot> {
+        let key = self.state.queue_key(queue);
+        loop {
+            let slot = self.state.queues[key as usize].first_ready(key, selector, &self.state.messages)?;
+            if !self.state.is_expired(slot, self.now.wall) {
+                return Some(slot);
+            }
+            self.expire(slot);
+        }
+    }
+
+    pub(super) fn expire(&mut self, slot: Slot) {
+        let entry = &self.state.messages[slot];
+        let (message, persistent) = (entry.id, entry.is_persistent());
+        self.activity_of(self.state.queue_of(slot).id).expired += 1;
+        self.record(Record::Remove { message }, persistent);
+    }
+
+    pub(super) fn deliver(&mut self, call: Call, slot: Slot) {
+        self.state.set_status(slot, Status::Held);
+        let (message, length) = (self.state.messages[slot].id, self.state.body_length(slot));
+        let connection = self.connection(call.connection);
+        connection.last_delivery += 1;
+        let delivery = connection.last_delivery;
+        connection.held.insert(delivery, Held { message, reader: call.number });
+
+        let (needs, output) = self.outgoing(call.number, Purpose::Delivery(delivery), slot);
+        let reader = self.reader(call).expect("only a reader is delivered to");
+        reader.after = reader.after.max(needs);
+        let after = reader.after;
+        if let Appetite::Consumer { messages, bytes, .. } = &mut reader.appetite {
+            *messages -= 1;
+            *bytes -= i64::from(length);
+            self.give_up_turn(call);
+            self.take_turn(call);
+        } else {
+            self.remove_reader(call);
+        }
+        self.gate.send(after, call.connection, output);
+    }
+
+    /// Takes a message that the driver could not read out of circulation, and keeps it.
+    ///
+    /// `failed` is the request that it was for. A consumer just goes on with the next message.
+    pub fn set_aside(&mut self, message: Id, failed: Call, purpose: Purpose) -> Option<String> {
+        let slot = self.state.messages.find(message);
+        let name = slot.map(|slot| {
+            format!(
+                "message {} on {}",
+                self.state.messages[slot].message_id,
+                self.state.catalog[self.state.queue_of(slot).id]
+            )
+        });
+        let mut ours = false;
+        if let Purpose::Delivery(delivery) = purpose {
+            ours = self.connection(failed.connection).held.remove(&delivery).is_some();
+        }
+        if let Some(slot) = slot.filter(|slot| ours || self.state.messages[*slot].status == Status::Ready) {
+            self.state.set_status(slot, Status::Damaged);
+        }
+        let length = slot.map_or(0, |slot| self.state.body_length(slot));
+        if ours && self.reader(failed).is_some() {
+            self.add_credit(failed, 1, length.into());
+        } else if ours {
+            let name = name.as_deref().unwrap_or("a message");
+            let text = format!(
+                "The broker could not read {name} from its disk, and set it aside. Get again for the next one."
+            );
+            self.refuse(failed, self.gate.synced(), Refusal::new(Reason::MESSAGE_DAMAGED, text));
+        }
+        name
+    }
+}

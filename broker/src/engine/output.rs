@@ -1,0 +1,180 @@
+//! What the engine sends, and the gate that holds each output until its records are synced.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelmq_protocol::{MessageId, Response, Stamp};
+use keelmq_storage::{Pinned, Position};
+
+use super::state::{Chunk, Content, Slot};
+use super::{ConnectionId, Engine};
+use crate::journal::{Envelope, Id};
+
+/// While this much waits at the gate, as it may when the disk stalls, connections are paused.
+const MAX_WAITING_WEIGHT: usize = 16 << 20;
+
+#[derive(Debug)]
+pub enum Output {
+    Reply {
+        number: u64,
+        response: Response,
+        body: Bytes,
+    },
+    Message(Outgoing),
+    /// The connection that was paused may be read again.
+    Resume,
+}
+
+impl Output {
+    /// Roughly the memory that it takes.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Reply { response: Response::Refused { refusal }, .. } => refusal.text.len(),
+                Self::Reply { body, .. } => body.len(),
+                Self::Message(message) => size_of_val(&message.chunks[..]),
+                Self::Resume => 0,
+            }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Purpose {
+    Delivery(u64),
+    Browse { held: bool },
+}
+
+/// Where to find bytes that the engine does not touch.
+#[derive(Debug)]
+pub enum Source<T> {
+    Memory(T),
+    Log(Pinned),
+}
+
+/// A message for a client. The driver fetches its envelope and body, away from the engine.
+#[derive(Debug)]
+pub struct Outgoing {
+    pub number: u64,
+    pub purpose: Purpose,
+    pub stored: Id,
+    pub content: Source<Arc<Content>>,
+    /// The body, if it is long. The content's own body is then empty.
+    pub chunks: Vec<Source<Bytes>>,
+    pub length: u32,
+    message_id: MessageId,
+    persistent: bool,
+    priority: u8,
+    backout_count: u16,
+    expires_at: Option<u64>,
+}
+
+impl Outgoing {
+    /// The frame that carries the message.
+    pub fn frame(&self, envelope: Envelope) -> Response {
+        let stamp = Stamp {
+            id: self.message_id,
+            persistent: self.persistent,
+            priority: self.priority,
+            backout_count: self.backout_count.into(),
+            put_time: envelope.put_time,
+            expires_at: self.expires_at,
+            user: Arc::clone(&envelope.user),
+        };
+        let descriptor = envelope.into_descriptor();
+        match self.purpose {
+            Purpose::Delivery(delivery) => Response::Delivery { delivery, stamp, descriptor },
+            Purpose::Browse { held } => Response::Browsed { held, stamp, descriptor },
+        }
+    }
+}
+
+impl Engine {
+    /// Describes a message, and gives the position that must be synced before anyone sees it.
+    pub(super) fn outgoing(&self, number: u64, purpose: Purpose, slot: Slot) -> (Position, Output) {
+        let (entry, messages) = (&self.state.messages[slot], &self.state.messages);
+        let mut after = self.state.queue_of(slot).released_at;
+        let mut pin = |extent: keelmq_storage::Extent| {
+            after = after.max(extent.end());
+            self.tail.pin(extent)
+        };
+        let content = match entry.home.extent() {
+            Some(extent) => Source::Log(pin(extent)),
+            None => Source::Memory(Arc::clone(&messages.contents[&slot])),
+        };
+        let chunks = self.state.long_bodies.get(&entry.id).into_iter().flat_map(|body| body.chunks.values());
+        let chunks = chunks.map(|chunk| match chunk {
+            Chunk::Logged(extent) => Source::Log(pin(*extent)),
+            Chunk::Memory(bytes) => Source::Memory(bytes.clone()),
+        });
+        let outgoing = Outgoing {
+            number,
+            purpose,
+            stored: entry.id,
+            content,
+            chunks: chunks.collect(),
+            length: self.state.body_length(slot),
+            message_id: entry.message_id,
+            persistent: entry.is_persistent(),
+            priority: entry.priority,
+            backout_count: entry.backout_count,
+            expires_at: messages.expiry_times.get(&slot).copied(),
+        };
+        (after, Output::Message(outgoing))
+    }
+}
+
+/// Invariant: of two outputs, the earlier leaves first unless it waits for a later position.
+#[derive(Debug)]
+pub(super) struct Gate {
+    synced: Position,
+    wanted: Position,
+    waiting: Vec<(Position, ConnectionId, Output)>,
+    waiting_weight: usize,
+    released: Vec<(ConnectionId, Output)>,
+}
+
+impl Gate {
+    pub fn new(synced: Position) -> Self {
+        Self { synced, wanted: synced, waiting: Vec::new(), waiting_weight: 0, released: Vec::new() }
+    }
+
+    pub fn send(&mut self, after: Position, connection: ConnectionId, output: Output) {
+        if after <= self.synced {
+            self.released.push((connection, output));
+        } else {
+            self.want(after);
+            self.waiting_weight += output.weight();
+            self.waiting.push((after, connection, output));
+        }
+    }
+
+    pub fn want(&mut self, position: Position) {
+        self.wanted = self.wanted.max(position);
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.wanted > self.synced
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.waiting_weight > MAX_WAITING_WEIGHT
+    }
+
+    pub fn synced(&self) -> Position {
+        self.synced
+    }
+
+    pub fn open_to(&mut self, synced: Position) {
+        assert!(synced >= self.synced, "syncs are reported in order");
+        self.synced = synced;
+        let free = self.waiting.extract_if(.., |(after, ..)| *after <= synced);
+        for (_, connection, output) in free {
+            self.waiting_weight -= output.weight();
+            self.released.push((connection, output));
+        }
+    }
+
+    pub fn released(&mut self) -> impl Iterator<Item = (ConnectionId, Output)> {
+        self.released.drain(..)
+    }
+}

@@ -1,0 +1,246 @@
+//! Readers: consumers and waiting gets. A get is a reader with credit for one message, and a deadline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_CREDIT;
+use keelmq_protocol::{CorrelId, MessageId, Reason, Refusal, Response, Selector};
+use keelmq_storage::Position;
+
+use super::handles::Path;
+use super::{Call, ConnectionId, Engine};
+use crate::journal::Id;
+
+/// The most consumers and waiting gets of one connection.
+const MAX_READERS: usize = 1 << 16;
+
+/// The key under which a reader waits, so that a new message finds its reader without a scan.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Want {
+    Any,
+    Message(MessageId),
+    Correlated(Arc<CorrelId>),
+}
+
+impl Want {
+    fn of(selector: &Selector) -> Self {
+        match selector {
+            Selector { message_id: Some(id), .. } => Self::Message(*id),
+            Selector { correl_id: Some(id), .. } => Self::Correlated(Arc::new(id.clone())),
+            _ => Self::Any,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Appetite {
+    Get {
+        selector: Selector,
+        deadline: Option<Duration>,
+    },
+    /// One message may take the bytes below zero, so that no message is too long for the credit.
+    Consumer {
+        messages: u32,
+        bytes: i64,
+        inhibited: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Reader {
+    handle: u32,
+    pub path: Path,
+    pub appetite: Appetite,
+    /// Its key among the queue's waiting readers, while it is one.
+    turn: Option<(Want, u64)>,
+    /// Its last output waits for this, so the next must too.
+    pub after: Position,
+}
+
+impl Engine {
+    pub(super) fn get(
+        &mut self,
+        call: Call,
+        handle: u32,
+        selector: Selector,
+        wait_ms: Option<u64>,
+    ) -> Result<(), Refusal> {
+        selector.correl_id.iter().try_for_each(CorrelId::check)?;
+        let path = self.admit_reader(call.connection, handle)?;
+        let found = self.first_ready(path.queue, &selector);
+        let deadline = wait_ms.map(|ms| self.now.uptime.saturating_add(Duration::from_millis(ms)));
+        self.deadlines.extend(deadline.map(|deadline| (deadline, call)));
+        self.add_reader(call, handle, path, Appetite::Get { selector, deadline });
+        match found {
+            Some(slot) => self.deliver(call, slot),
+            None if wait_ms == Some(0) => self.time_out(call),
+            None => self.take_turn(call),
+        }
+        Ok(())
+    }
+
+    pub(super) fn consume(
+        &mut self,
+        call: Call,
+        handle: u32,
+        messages: u32,
+        bytes: u64,
+    ) -> Result<(), Refusal> {
+        let path = self.admit_reader(call.connection, handle)?;
+        self.add_reader(call, handle, path, Appetite::Consumer { messages: 0, bytes: 0, inhibited: false });
+        self.reply(call, self.state.catalog.changed_at, Response::Done {}, Bytes::new());
+        self.add_credit(call, messages, bytes);
+        Ok(())
+    }
+
+    /// Credit for a consumer that has just ended is no error.
+    pub(super) fn add_credit(&mut self, consumer: Call, more_messages: u32, more_bytes: u64) {
+        if let Some(Reader { appetite: Appetite::Consumer { messages, bytes, .. }, path, .. }) =
+            self.reader(consumer)
+        {
+            *messages = messages.saturating_add(more_messages).min(MAX_CREDIT);
+            *bytes = bytes.saturating_add_unsigned(more_bytes);
+            let queue = path.queue;
+            self.take_turn(consumer);
+            self.feed(queue);
+        }
+    }
+
+    pub(super) fn cancel(&mut self, reader: Call, seen_through: u64) {
+        self.remove_reader(reader);
+        let held = &mut self.connection(reader.connection).held;
+        let unseen: Vec<_> = held
+            .extract_if(seen_through.saturating_add(1).., |_, held| held.reader == reader.number)
+            .collect();
+        unseen.into_iter().for_each(|(_, held)| self.release(held.message, false));
+    }
+
+    pub(super) fn time_out(&mut self, get: Call) {
+        let Reader { path, appetite, .. } =
+            self.remove_reader(get).expect("a get with a deadline is waiting");
+        let matching = matches!(appetite, Appetite::Get { selector, .. } if selector != Selector::default());
+        let what = if matching { "no message that matches" } else { "no message" };
+        let text = format!("{} has {what}.", self.state.catalog[path.queue]);
+        self.refuse(
+            get,
+            self.state.queue(path.queue).changed_at,
+            Refusal::new(Reason::NO_MSG_AVAILABLE, text),
+        );
+    }
+
+    pub(super) fn fail_reader(&mut self, call: Call, why: Refusal) {
+        if let Some(reader) = self.remove_reader(call) {
+            self.refuse(call, reader.after, why);
+        }
+    }
+
+    /// Applies a changed GET attribute to the readers that go through `object`.
+    pub(super) fn review_readers(&mut self, object: Id) {
+        for (connection, handle) in self.activity_of(object).openers.clone() {
+            let Ok(handle) = self.handle_of(connection, handle) else { continue };
+            let (path, readers) = (handle.path, handle.readers.clone());
+            let allowed = self.check_gets_allowed(path);
+            for call in readers.into_iter().map(|number| Call { connection, number }) {
+                let after = self.state.catalog.changed_at;
+                let reader = self.reader(call).expect("a handle lists its readers");
+                reader.after = reader.after.max(after);
+                match (&mut reader.appetite, &allowed) {
+                    (Appetite::Get { .. }, Ok(())) => {}
+                    (Appetite::Get { .. }, Err(why)) => self.fail_reader(call, why.clone()),
+                    (Appetite::Consumer { inhibited, .. }, _) => {
+                        *inhibited = allowed.is_err();
+                        self.give_up_turn(call);
+                        self.take_turn(call);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn check_gets_allowed(&self, path: Path) -> Result<(), Refusal> {
+        match path.objects().map(|object| &self.state.catalog[object]).find(|object| !object.rules.get) {
+            Some(inhibited) => {
+                let text =
+                    format!("{inhibited} has GET(DISABLED). Allow gets with ALTER {inhibited} GET(ENABLED).");
+                Err(Refusal::new(Reason::GET_INHIBITED, text))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn admit_reader(&mut self, connection: ConnectionId, handle: u32) -> Result<Path, Refusal> {
+        let (path, reads) = self.handle_of(connection, handle).map(|handle| (handle.path, handle.reads))?;
+        self.check_gets_allowed(path)?;
+        if self.connection(connection).readers.len() >= MAX_READERS {
+            let text = format!(
+                "This connection has {MAX_READERS} consumers and waiting gets, which is the limit. End some, or open another connection."
+            );
+            return Err(Refusal::new(Reason::LIMIT_REACHED, text));
+        }
+        if !reads {
+            let others = self.activity_of(path.queue).reading_handles;
+            let queue = &self.state.catalog[path.queue];
+            if others > 0 && !queue.rules.shared {
+                let text = format!(
+                    "{queue} has NOSHARE, and another handle gets from it. Wait until that one closes, or use ALTER {queue} SHARE."
+                );
+                return Err(Refusal::new(Reason::OBJECT_IN_USE, text));
+            }
+            self.activity_of(path.queue).reading_handles += 1;
+            self.handle_of(connection, handle)?.reads = true;
+        }
+        Ok(path)
+    }
+
+    fn add_reader(&mut self, call: Call, handle: u32, path: Path, appetite: Appetite) {
+        // A consumer's deliveries must follow its `Done`, which waits for the definitions.
+        let after = self.state.catalog.changed_at;
+        self.connection(call.connection)
+            .readers
+            .insert(call.number, Reader { handle, path, appetite, turn: None, after });
+        self.handle_of(call.connection, handle).expect("the reader was admitted").readers.insert(call.number);
+        self.activity_of(path.queue).readers += 1;
+    }
+
+    pub(super) fn remove_reader(&mut self, call: Call) -> Option<Reader> {
+        self.give_up_turn(call);
+        let reader = self.connection(call.connection).readers.remove(&call.number)?;
+        if let Appetite::Get { deadline: Some(deadline), .. } = reader.appetite {
+            self.deadlines.remove(&(deadline, call));
+        }
+        self.handle_of(call.connection, reader.handle)
+            .expect("readers end before their handle")
+            .readers
+            .remove(&call.number);
+        self.activity_of(reader.path.queue).readers -= 1;
+        Some(reader)
+    }
+
+    pub(super) fn reader(&mut self, call: Call) -> Option<&mut Reader> {
+        self.connection(call.connection).readers.get_mut(&call.number)
+    }
+
+    /// Puts a reader that can take a message behind the others that wait.
+    pub(super) fn take_turn(&mut self, call: Call) {
+        self.last_ticket += 1;
+        let ticket = self.last_ticket;
+        let Some(reader) = self.reader(call).filter(|reader| reader.turn.is_none()) else { return };
+        let want = match &reader.appetite {
+            Appetite::Get { selector, .. } => Want::of(selector),
+            Appetite::Consumer { messages: 1.., bytes: 1.., inhibited: false } => Want::Any,
+            Appetite::Consumer { .. } => return,
+        };
+        reader.turn = Some((want.clone(), ticket));
+        let queue = reader.path.queue;
+        self.activity_of(queue).waiting.insert((want, ticket), call);
+    }
+
+    pub(super) fn give_up_turn(&mut self, call: Call) {
+        if let Some((turn, queue)) =
+            self.reader(call).and_then(|reader| Some((reader.turn.take()?, reader.path.queue)))
+        {
+            self.activity_of(queue).waiting.remove(&turn);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! From the log to a running engine.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use keelmq_protocol::encoding;
+use keelmq_storage::{Extent, Position, Tail};
+
+use super::output::Gate;
+use super::state::{Chunk, Kept, Object, State};
+use super::{Engine, Now};
+use crate::journal::Record;
+use crate::objects::{Attributes, Kind, Namespace};
+
+/// The engine's state while the log is replayed.
+#[derive(Default)]
+pub struct Recovery {
+    state: State,
+}
+
+impl Recovery {
+    pub fn replay(&mut self, extent: Extent, fields: &[u8]) -> Result<(), String> {
+        match encoding::decode(fields).map_err(|error| error.to_string())? {
+            Record::Message { state, .. } if !state.persistent => {}
+            record => self.state.apply(record, Kept::Log(extent))?,
+        }
+        self.state.became_ready.clear();
+        Ok(())
+    }
+
+    /// The name of the queue manager that the log belongs to. None if the log is new.
+    pub fn qmgr_name(&self) -> Option<&str> {
+        self.state.catalog.starting_with(Namespace::QueueManager, "").next().map(|qmgr| qmgr.name.as_str())
+    }
+
+    /// Ends what the last run left open, and supplies the objects that are missing.
+    pub fn finish(mut self, tail: Tail, new_qmgr_name: &str) -> Result<Engine, String> {
+        self.settle_long_bodies()?;
+        if let Some((_, queue)) =
+            self.state.queues.iter().find(|(_, queue)| self.state.catalog.get(queue.id).is_none())
+        {
+            return Err(format!(
+                "it holds messages of queue number {}, and no definition of that queue",
+                queue.id.0
+            ));
+        }
+        let qmgr = self.qmgr_name().unwrap_or(new_qmgr_name).to_owned();
+        let mut engine = Engine {
+            state: self.state,
+            gate: Gate::new(tail.end()),
+            tail,
+            now: Now::default(),
+            connections: HashMap::default(),
+            last_connection: 0,
+            activity: HashMap::default(),
+            deadlines: BTreeSet::new(),
+            last_ticket: 0,
+            depends_on: Position::default(),
+            disk_full: false,
+            compaction_behind: false,
+        };
+        // The broker ended these units, so their messages are not to blame.
+        while let Some((&unit, _)) = engine.state.units.first_key_value() {
+            engine.record(Record::Rollback { unit, counted: false }, true);
+        }
+        engine.state.became_ready.clear();
+        for kind in Kind::ALL {
+            let name = kind.default_object().unwrap_or(&qmgr);
+            if engine.state.catalog.find(kind.namespace(), name).is_none() {
+                let id = engine.state.take_ids(1);
+                engine.store_object(Object::new(id, kind, name.to_owned(), Attributes::defaults(kind), None));
+            }
+        }
+        Ok(engine)
+    }
+
+    /// Drops the chunks that no message owns, and checks that the others are all there.
+    fn settle_long_bodies(&mut self) -> Result<(), String> {
+        let mut orphans = Vec::new();
+        for (message, body) in &self.state.long_bodies {
+            match body.length {
+                None => orphans.push(*message),
+                Some(length) if body.chunks.values().map(Chunk::length).sum::<u32>() == length => {}
+                Some(_) => {
+                    return Err(format!("part of the body of message number {} is missing", message.0));
+                }
+            }
+        }
+        orphans.into_iter().for_each(|message| self.state.drop_long_body(message));
+        Ok(())
+    }
+}

@@ -1,0 +1,365 @@
+//! What the log describes: definitions, messages and open units of work.
+//!
+//! Invariant: this state changes durably only through [`State::apply`], which live operation and
+//! recovery both call, and which depends only on the record and the state before it. Since compaction
+//! moves records forward, a record may name a queue that is defined later, or a message that is gone.
+
+mod catalog;
+mod messages;
+mod order;
+mod queue;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+pub use catalog::{Catalog, Object, in_mqsc};
+use foldhash::HashMap;
+use keelmq_storage::{Extent, Position};
+pub use messages::{Chunk, Content, Entry, Home, LongBody, Messages, Slot, Status};
+pub use queue::Queue;
+use slab::Slab;
+
+use crate::journal::{Envelope, Id, MessageState, Record, Standing};
+use crate::objects::{Attributes, Kind};
+
+/// Where the record that is being applied was put.
+pub enum Kept {
+    Log(Extent),
+    /// Nowhere: only its body, if it has one, is kept.
+    Memory(Bytes),
+}
+
+/// The bytes of live records in each segment. A segment with none can be freed.
+#[derive(Debug, Default)]
+pub struct Usage {
+    by_segment: BTreeMap<u32, u64>,
+    pub live: u64,
+    /// What non-persistent messages take in memory.
+    pub memory: usize,
+}
+
+impl Usage {
+    pub fn of(&self, segment: u32) -> u64 {
+        self.by_segment.get(&segment).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, extent: Extent) {
+        *self.by_segment.entry(extent.start().segment()).or_default() += u64::from(extent.length());
+        self.live += u64::from(extent.length());
+    }
+
+    fn remove(&mut self, extent: Extent) {
+        let segment = extent.start().segment();
+        let bytes = self.by_segment.get_mut(&segment).expect("a live record is counted");
+        *bytes -= u64::from(extent.length());
+        if *bytes == 0 {
+            self.by_segment.remove(&segment);
+        }
+        self.live -= u64::from(extent.length());
+    }
+
+    fn remove_chunk(&mut self, chunk: Chunk) {
+        match chunk {
+            Chunk::Logged(extent) => self.remove(extent),
+            Chunk::Memory(bytes) => self.memory -= bytes.len(),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct State {
+    pub catalog: Catalog,
+    pub queues: Slab<Queue>,
+    queue_keys: HashMap<Id, u32>,
+    pub messages: Messages,
+    pub long_bodies: HashMap<Id, LongBody>,
+    /// The messages of each open unit of work. Some may be gone, or listed twice.
+    pub units: BTreeMap<Id, Vec<Id>>,
+    /// Ready messages that expire, soonest first.
+    pub expiring: BTreeSet<(u64, Id)>,
+    pub usage: Usage,
+    /// The messages that became ready since the engine last looked.
+    pub became_ready: Vec<Id>,
+    last_id: u64,
+}
+
+impl State {
+    /// Takes `count` ids, and returns the first.
+    pub fn take_ids(&mut self, count: u64) -> Id {
+        self.last_id += count;
+        Id(self.last_id + 1 - count)
+    }
+
+    pub fn checkpoint(&self) -> Record {
+        Record::Checkpoint { next_id: self.last_id + 1 }
+    }
+
+    pub fn queue_key(&self, queue: Id) -> u32 {
+        self.queue_keys[&queue]
+    }
+
+    pub fn queue(&self, queue: Id) -> &Queue {
+        &self.queues[self.queue_key(queue) as usize]
+    }
+
+    pub fn queue_of(&self, slot: Slot) -> &Queue {
+        &self.queues[self.messages[slot].queue as usize]
+    }
+
+    pub fn body_length(&self, slot: Slot) -> u32 {
+        let entry = &self.messages[slot];
+        let inline = || {
+            entry
+                .home
+                .extent()
+                .map_or_else(|| self.messages.contents[&slot].body.len() as u32, Extent::body_length)
+        };
+        self.long_bodies.get(&entry.id).and_then(|body| body.length).unwrap_or_else(inline)
+    }
+
+    pub fn is_expired(&self, slot: Slot, wall: u64) -> bool {
+        self.messages.expiry_times.get(&slot).is_some_and(|time| *time <= wall)
+    }
+
+    /// The error says why a record cannot belong to this log.
+    pub fn apply(&mut self, record: Record, kept: Kept) -> Result<(), String> {
+        let logged = if let Kept::Log(extent) = kept { Some(extent) } else { None };
+        let end = logged.map_or_else(Position::default, Extent::end);
+        match record {
+            Record::Checkpoint { next_id } => self.saw(next_id.saturating_sub(1)),
+            Record::Define { object, kind, name, attributes } => {
+                self.define(
+                    Object::new(object, kind, name, Attributes::from_stored(kind, attributes)?, logged),
+                    end,
+                );
+            }
+            Record::Delete { object } => self.delete(object, end),
+            Record::Clear { queue } => self.clear(queue, end),
+            Record::Message { state, envelope } => self.insert(state, envelope, kept, end),
+            Record::Chunk { message, index } => self.add_chunk(message, index, kept),
+            Record::Remove { message } => {
+                self.messages.find(message).into_iter().for_each(|slot| self.remove(slot, end))
+            }
+            Record::BackOut { message } => {
+                self.messages.find(message).into_iter().for_each(|slot| self.back_out(slot, true, end))
+            }
+            Record::Take { message, unit } => {
+                self.saw(unit.0);
+                if let Some(slot) = self.messages.find(message) {
+                    self.set_status(slot, Status::Taken);
+                    self.enlist(slot, unit);
+                }
+            }
+            Record::Commit { unit, first_sequence, puts } => {
+                self.saw(first_sequence + u64::from(puts));
+                self.end_unit(unit, |state, slot| match state.messages[slot].status {
+                    Status::Pending => {
+                        state.relink(slot, |entry| {
+                            (entry.status, entry.place) =
+                                (Status::Ready, entry.place.committed_at(first_sequence))
+                        });
+                        state.mark_released(state.messages[slot].queue, end);
+                    }
+                    _ => state.remove(slot, end),
+                });
+            }
+            Record::Rollback { unit, counted } => {
+                self.end_unit(unit, |state, slot| match state.messages[slot].status {
+                    Status::Pending => state.remove(slot, end),
+                    _ => state.back_out(slot, counted, end),
+                })
+            }
+        }
+        Ok(())
+    }
+
+    /// A change that the log need not know: a delivery, its uncounted return, or damage.
+    pub fn set_status(&mut self, slot: Slot, status: Status) {
+        self.relink(slot, |entry| entry.status = status);
+    }
+
+    /// Forgets the chunks of a body, such as one whose put was never finished.
+    pub fn drop_long_body(&mut self, message: Id) {
+        let chunks = self.long_bodies.remove(&message).into_iter().flat_map(|body| body.chunks.into_values());
+        chunks.for_each(|chunk| self.usage.remove_chunk(chunk));
+    }
+
+    fn saw(&mut self, id: u64) {
+        self.last_id = self.last_id.max(id);
+    }
+
+    fn ensure_queue(&mut self, queue: Id) -> u32 {
+        *self.queue_keys.entry(queue).or_insert_with(|| self.queues.insert(Queue::new(queue)) as u32)
+    }
+
+    fn mark_changed(&mut self, key: u32, end: Position) {
+        let queue = &mut self.queues[key as usize];
+        queue.changed_at = queue.changed_at.max(end);
+    }
+
+    fn mark_released(&mut self, key: u32, end: Position) {
+        self.mark_changed(key, end);
+        let queue = &mut self.queues[key as usize];
+        queue.released_at = queue.released_at.max(end);
+    }
+
+    fn define(&mut self, object: Object, end: Position) {
+        self.saw(object.id.0);
+        object.logged.into_iter().for_each(|extent| self.usage.add(extent));
+        let (id, kind) = (object.id, object.kind);
+        let replaced = self.catalog.insert(object);
+        replaced.iter().flat_map(|old| old.logged).for_each(|extent| self.usage.remove(extent));
+        // Compaction's copy changes nothing, so nobody need wait for it.
+        if replaced.is_some_and(|old| old.attributes == self.catalog[id].attributes) {
+            return;
+        }
+        self.catalog.changed_at = self.catalog.changed_at.max(end);
+        if kind == Kind::LocalQueue {
+            let key = self.ensure_queue(id);
+            self.mark_released(key, end);
+        }
+    }
+
+    fn delete(&mut self, object: Id, end: Position) {
+        self.clear(object, end);
+        if let Some(key) = self.queue_keys.remove(&object) {
+            self.queues.remove(key as usize);
+        }
+        self.catalog
+            .remove(object)
+            .and_then(|old| old.logged)
+            .into_iter()
+            .for_each(|extent| self.usage.remove(extent));
+        self.catalog.changed_at = self.catalog.changed_at.max(end);
+    }
+
+    fn clear(&mut self, queue: Id, end: Position) {
+        let Some(&key) = self.queue_keys.get(&queue) else { return };
+        while let Some(slot) = self.queues[key as usize].any() {
+            self.remove(slot, end);
+        }
+    }
+
+    fn insert(&mut self, state: MessageState, envelope: Envelope, kept: Kept, end: Position) {
+        self.saw(state.id.0.max(state.place.sequence()));
+        let home = match kept {
+            Kept::Log(extent) if state.persistent => Home::Persistent(extent),
+            Kept::Log(extent) => Home::Spilled(extent),
+            Kept::Memory(_) => Home::Memory,
+        };
+        home.extent().into_iter().for_each(|extent| self.usage.add(extent));
+        if let Some(slot) = self.messages.find(state.id) {
+            // A copy holds the state that the message had then, which is the state that it has here.
+            let moved_from = std::mem::replace(&mut self.messages[slot].home, home);
+            return moved_from.extent().into_iter().for_each(|extent| self.usage.remove(extent));
+        }
+        let (status, unit) = match state.standing {
+            Standing::Queued => (Status::Ready, None),
+            Standing::PutIn(unit) => (Status::Pending, Some(unit)),
+            Standing::TakenIn(unit) => (Status::Taken, Some(unit)),
+        };
+        let MessageState { id, place, message_id, backout_count, priority, .. } = state;
+        let queue = self.ensure_queue(state.queue);
+        let slot = self.messages.insert(Entry {
+            id,
+            place,
+            message_id,
+            home,
+            queue,
+            backout_count,
+            priority,
+            status,
+        });
+        self.messages
+            .correl_ids
+            .extend(envelope.correl_id.clone().map(|correl_id| (slot, Arc::new(correl_id))));
+        self.messages.expiry_times.extend(state.expires_at.map(|time| (slot, time)));
+        if let Kept::Memory(body) = kept {
+            let content = Content { envelope, body };
+            self.usage.memory += content.cost();
+            self.messages.contents.insert(slot, Arc::new(content));
+        }
+        if state.chunked_length.is_some() {
+            self.long_bodies.entry(id).or_default().length = state.chunked_length;
+        }
+        unit.into_iter().for_each(|unit| self.enlist(slot, unit));
+        self.link(slot);
+        if state.persistent {
+            self.mark_changed(queue, end);
+        }
+    }
+
+    fn add_chunk(&mut self, message: Id, index: u32, kept: Kept) {
+        self.saw(message.0);
+        let chunk = match kept {
+            Kept::Log(extent) => {
+                self.usage.add(extent);
+                Chunk::Logged(extent)
+            }
+            Kept::Memory(bytes) => {
+                self.usage.memory += bytes.len();
+                Chunk::Memory(bytes)
+            }
+        };
+        let replaced = self.long_bodies.entry(message).or_default().chunks.insert(index, chunk);
+        replaced.into_iter().for_each(|chunk| self.usage.remove_chunk(chunk));
+    }
+
+    fn remove(&mut self, slot: Slot, end: Position) {
+        self.unlink(slot);
+        let (entry, content) = self.messages.remove(slot);
+        entry.home.extent().into_iter().for_each(|extent| self.usage.remove(extent));
+        self.usage.memory -= content.map_or(0, |content| content.cost());
+        self.drop_long_body(entry.id);
+        self.mark_changed(entry.queue, end);
+    }
+
+    fn back_out(&mut self, slot: Slot, counted: bool, end: Position) {
+        self.relink(slot, |entry| {
+            entry.status = Status::Ready;
+            entry.backout_count = entry.backout_count.saturating_add(counted.into());
+        });
+        self.mark_released(self.messages[slot].queue, end);
+    }
+
+    fn enlist(&mut self, slot: Slot, unit: Id) {
+        self.saw(unit.0);
+        self.messages.units.insert(slot, unit);
+        self.units.entry(unit).or_default().push(self.messages[slot].id);
+    }
+
+    fn end_unit(&mut self, unit: Id, mut settle: impl FnMut(&mut Self, Slot)) {
+        for message in self.units.remove(&unit).unwrap_or_default() {
+            if let Some(slot) =
+                self.messages.find(message).filter(|slot| self.messages.units.get(slot) == Some(&unit))
+            {
+                self.messages.units.remove(&slot);
+                settle(self, slot);
+            }
+        }
+    }
+
+    fn relink(&mut self, slot: Slot, change: impl FnOnce(&mut Entry)) {
+        self.unlink(slot);
+        change(&mut self.messages[slot]);
+        self.link(slot);
+    }
+
+    fn link(&mut self, slot: Slot) {
+        let entry = &self.messages[slot];
+        self.queues[entry.queue as usize].link(slot, &self.messages);
+        if entry.status == Status::Ready {
+            self.expiring.extend(self.messages.expiry_times.get(&slot).map(|time| (*time, entry.id)));
+            self.became_ready.push(entry.id);
+        }
+    }
+
+    fn unlink(&mut self, slot: Slot) {
+        let entry = &self.messages[slot];
+        self.queues[entry.queue as usize].unlink(slot, &self.messages);
+        if let Some(time) = self.messages.expiry_times.get(&slot) {
+            self.expiring.remove(&(*time, entry.id));
+        }
+    }
+}

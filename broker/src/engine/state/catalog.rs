@@ -1,0 +1,146 @@
+//! The objects that are defined, by id and by name.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Included, Unbounded};
+
+use foldhash::HashMap;
+use keelmq_storage::{Extent, Position};
+
+use crate::journal::{Id, Record};
+use crate::objects::{Attributes, Kind, Namespace};
+
+#[derive(Debug)]
+pub struct Object {
+    pub id: Id,
+    pub kind: Kind,
+    pub name: String,
+    pub attributes: Attributes,
+    pub rules: Rules,
+    /// None for a temporary queue.
+    pub logged: Option<Extent>,
+}
+
+impl Object {
+    pub fn new(id: Id, kind: Kind, name: String, attributes: Attributes, logged: Option<Extent>) -> Self {
+        Self { id, kind, name, rules: Rules::of(kind, &attributes), attributes, logged }
+    }
+
+    pub fn to_record(&self) -> Record {
+        Record::Define {
+            object: self.id,
+            kind: self.kind,
+            name: self.name.clone(),
+            attributes: self.attributes.to_stored(),
+        }
+    }
+}
+
+/// Shows the object as MQSC names it: `QLOCAL(ORDERS)`, in quotes if its case matters.
+impl std::fmt::Display for Object {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.kind {
+            Kind::QueueManager => f.write_str("QMGR"),
+            kind => write!(f, "{}({})", kind.keyword(), in_mqsc(&self.name)),
+        }
+    }
+}
+
+/// A name as it must be typed in MQSC, which folds unquoted names to capitals.
+pub fn in_mqsc(name: &str) -> String {
+    if name.contains(|c: char| c.is_ascii_lowercase()) { format!("'{name}'") } else { name.to_owned() }
+}
+
+/// The attributes that every put and get consults, read once. Those that a type lacks are zero or false.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Rules {
+    pub put: bool,
+    pub get: bool,
+    pub default_priority: u8,
+    pub default_persistent: bool,
+    pub max_depth: u64,
+    pub max_length: u64,
+    pub fifo: bool,
+    pub shared: bool,
+    pub temporary: bool,
+    pub max_uncommitted: u64,
+    pub max_handles: u64,
+}
+
+impl Rules {
+    fn of(kind: Kind, attributes: &Attributes) -> Self {
+        Self {
+            put: attributes.text("PUT") == "ENABLED",
+            get: attributes.text("GET") == "ENABLED",
+            default_priority: attributes.number("DEFPRTY") as u8,
+            default_persistent: attributes.text("DEFPSIST") == "YES",
+            max_depth: attributes.number("MAXDEPTH"),
+            max_length: attributes.number("MAXMSGL"),
+            fifo: attributes.text("MSGDLVSQ") == "FIFO",
+            shared: attributes.flag("SHARE"),
+            temporary: kind == Kind::LocalQueue && attributes.text("DEFTYPE") == "TEMPDYN",
+            max_uncommitted: attributes.number("MAXUMSGS"),
+            max_handles: attributes.number("MAXHANDS"),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Catalog {
+    objects: HashMap<Id, Object>,
+    names: BTreeMap<Namespace, BTreeMap<String, Id>>,
+    qmgr: Option<Id>,
+    /// The end of the last record that changed a definition.
+    pub changed_at: Position,
+}
+
+impl Catalog {
+    /// Returns the definition that it replaces.
+    pub fn insert(&mut self, object: Object) -> Option<Object> {
+        if object.kind == Kind::QueueManager {
+            self.qmgr = Some(object.id);
+        }
+        self.names.entry(object.kind.namespace()).or_default().insert(object.name.clone(), object.id);
+        self.objects.insert(object.id, object)
+    }
+
+    pub fn remove(&mut self, id: Id) -> Option<Object> {
+        let object = self.objects.remove(&id)?;
+        self.names.entry(object.kind.namespace()).or_default().remove(&object.name);
+        Some(object)
+    }
+
+    pub fn len(&self) -> usize {
+        self.objects.len()
+    }
+
+    pub fn get(&self, id: Id) -> Option<&Object> {
+        self.objects.get(&id)
+    }
+
+    pub fn find(&self, namespace: Namespace, name: &str) -> Option<&Object> {
+        self.names.get(&namespace)?.get(name).map(|id| &self[*id])
+    }
+
+    /// In the order of their names.
+    pub fn starting_with(&self, namespace: Namespace, prefix: &str) -> impl Iterator<Item = &Object> {
+        let names = self
+            .names
+            .get(&namespace)
+            .into_iter()
+            .flat_map(move |names| names.range::<str, _>((Included(prefix), Unbounded)));
+        names.take_while(move |(name, _)| name.starts_with(prefix)).map(|(_, id)| &self[*id])
+    }
+
+    /// The queue manager, which exists from the end of recovery.
+    pub fn qmgr(&self) -> &Object {
+        &self[self.qmgr.expect("the queue manager is defined at start")]
+    }
+}
+
+impl std::ops::Index<Id> for Catalog {
+    type Output = Object;
+
+    fn index(&self, id: Id) -> &Object {
+        &self.objects[&id]
+    }
+}

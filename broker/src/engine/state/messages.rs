@@ -1,0 +1,192 @@
+//! Every stored message of every queue: a 64-byte entry, and side tables for what few messages have.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
+use keelmq_protocol::{CorrelId, MessageId};
+use keelmq_storage::Extent;
+use slab::Slab;
+
+use crate::journal::{Envelope, Id, Place};
+
+/// The tables give their memory back when they empty, if they have grown past this.
+const KEPT_CAPACITY: usize = 1 << 16;
+
+/// Where a message's entry lies. It is reused once the message is gone, so only an [`Id`] may be kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot(pub u32);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Ready,
+    /// Delivered, and not yet settled. The log does not know: after a restart it is ready.
+    Held,
+    /// Put in a unit of work that is still open.
+    Pending,
+    /// Got in a unit of work that is still open.
+    Taken,
+    /// Its record could not be read.
+    Damaged,
+}
+
+/// Where a message's envelope and body are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Home {
+    Persistent(Extent),
+    Memory,
+    /// Non-persistent, and in the log because memory was short.
+    Spilled(Extent),
+}
+
+impl Home {
+    pub fn extent(self) -> Option<Extent> {
+        match self {
+            Self::Persistent(extent) | Self::Spilled(extent) => Some(extent),
+            Self::Memory => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub id: Id,
+    pub place: Place,
+    pub message_id: MessageId,
+    pub home: Home,
+    /// The key of its queue in [`super::State::queues`].
+    pub queue: u32,
+    pub backout_count: u16,
+    pub priority: u8,
+    pub status: Status,
+}
+
+const _: () = assert!(size_of::<Entry>() == 64);
+
+impl Entry {
+    pub fn is_persistent(&self) -> bool {
+        matches!(self.home, Home::Persistent(_))
+    }
+}
+
+/// The envelope and body of a message that is in memory alone.
+#[derive(Debug)]
+pub struct Content {
+    pub envelope: Envelope,
+    pub body: Bytes,
+}
+
+impl Content {
+    /// Roughly the memory that it takes.
+    pub fn cost(&self) -> usize {
+        const PER_PROPERTY: usize = 128;
+        let Envelope { properties, content_type, .. } = &self.envelope;
+        let properties = properties.iter().map(|(name, value)| PER_PROPERTY + name.len() + value.len());
+        size_of::<Self>()
+            + self.body.len()
+            + content_type.as_ref().map_or(0, String::len)
+            + properties.sum::<usize>()
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum Chunk {
+    Logged(Extent),
+    Memory(Bytes),
+}
+
+impl Chunk {
+    pub fn length(&self) -> u32 {
+        match self {
+            Self::Logged(extent) => extent.body_length(),
+            Self::Memory(bytes) => bytes.len() as u32,
+        }
+    }
+}
+
+/// A body that is stored in parts.
+#[derive(Debug, Default)]
+pub struct LongBody {
+    /// None until its message exists.
+    pub length: Option<u32>,
+    pub chunks: BTreeMap<u32, Chunk>,
+}
+
+#[derive(Debug, Default)]
+pub struct Messages {
+    entries: Slab<Entry>,
+    by_id: HashTable<Slot>,
+    by_message_id: HashTable<Slot>,
+    /// Clients choose part of a message id, so its hash is keyed. No result depends on the key.
+    keyed: RandomState,
+    pub correl_ids: HashMap<Slot, Arc<CorrelId>>,
+    pub expiry_times: HashMap<Slot, u64>,
+    /// The unit of work of each message that is pending or taken.
+    pub units: HashMap<Slot, Id>,
+    pub contents: HashMap<Slot, Arc<Content>>,
+}
+
+fn hash_id(id: Id) -> u64 {
+    FixedState::default().hash_one(id)
+}
+
+impl Messages {
+    pub fn insert(&mut self, entry: Entry) -> Slot {
+        let (id, message_id) = (entry.id, entry.message_id);
+        let slot = Slot(u32::try_from(self.entries.insert(entry)).expect("puts are refused before this"));
+        let (entries, keyed) = (&self.entries, &self.keyed);
+        self.by_id.insert_unique(hash_id(id), slot, |slot| hash_id(entries[slot.0 as usize].id));
+        let rehash = |slot: &Slot| keyed.hash_one(entries[slot.0 as usize].message_id);
+        self.by_message_id.insert_unique(keyed.hash_one(message_id), slot, rehash);
+        slot
+    }
+
+    pub fn remove(&mut self, slot: Slot) -> (Entry, Option<Arc<Content>>) {
+        let entry = self.entries.remove(slot.0 as usize);
+        let hashes = [hash_id(entry.id), self.keyed.hash_one(entry.message_id)];
+        for (index, hash) in [&mut self.by_id, &mut self.by_message_id].into_iter().zip(hashes) {
+            index.find_entry(hash, |other| *other == slot).expect("every entry is indexed").remove();
+        }
+        self.correl_ids.remove(&slot);
+        self.expiry_times.remove(&slot);
+        self.units.remove(&slot);
+        let content = self.contents.remove(&slot);
+        if self.entries.is_empty() && self.entries.capacity() > KEPT_CAPACITY {
+            *self = Self { keyed: self.keyed.clone(), ..Self::default() };
+        }
+        (entry, content)
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn find(&self, id: Id) -> Option<Slot> {
+        self.by_id.find(hash_id(id), |slot| self[*slot].id == id).copied()
+    }
+
+    /// In no particular order.
+    pub fn with_message_id(&self, message_id: MessageId) -> impl Iterator<Item = Slot> {
+        let candidates = self.by_message_id.iter_hash(self.keyed.hash_one(message_id));
+        candidates.copied().filter(move |slot| self[*slot].message_id == message_id)
+    }
+}
+
+impl Index<Slot> for Messages {
+    type Output = Entry;
+
+    fn index(&self, slot: Slot) -> &Entry {
+        &self.entries[slot.0 as usize]
+    }
+}
+
+impl IndexMut<Slot> for Messages {
+    fn index_mut(&mut self, slot: Slot) -> &mut Entry {
+        &mut self.entries[slot.0 as usize]
+    }
+}

@@ -1,0 +1,18 @@
+//! MQSC, the command language: a script is split into statements, each is parsed into a [`Command`]
+//! without the engine, and running it gives a [`Report`].
+
+mod command;
+mod completion;
+mod display;
+mod execute;
+mod parser;
+mod report;
+mod script;
+mod words;
+
+pub use command::Command;
+pub use completion::completions;
+pub use execute::{check, execute};
+pub use parser::parse;
+pub use report::Report;
+pub use script::{Splitter, Statement, split};

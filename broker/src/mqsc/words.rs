@@ -1,0 +1,168 @@
+//! The words of a statement: `KEYWORD` or `KEYWORD(value value ...)`, parted by blanks or commas.
+
+use keelmq_protocol::Quoted;
+
+/// A fault in a statement, at an offset of its text.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Fault {
+    pub at: usize,
+    pub text: String,
+}
+
+impl Fault {
+    pub fn new(at: usize, text: impl Into<String>) -> Self {
+        Self { at, text: text.into() }
+    }
+
+    /// `what` is such as "an attribute of QLOCAL".
+    pub fn unknown<'a>(word: &Item, what: &str, valid: impl IntoIterator<Item = &'a str>) -> Self {
+        let typed = &word.text[..word.text.floor_char_boundary(40)];
+        let distance = |valid: &&str| {
+            (strsim::damerau_levenshtein(typed, valid), -(strsim::jaro_winkler(typed, valid) * 1e3) as i32)
+        };
+        let nearest =
+            valid.into_iter().min_by_key(distance).map(|word| format!(" The nearest valid word is {word}."));
+        Self::new(word.at, format!("{} is not {what}.{}", Quoted(&word.text), nearest.unwrap_or_default()))
+    }
+}
+
+/// A keyword or a value. It is in capitals unless it was in quotes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Item {
+    pub at: usize,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Word {
+    pub keyword: Item,
+    /// None without parentheses, and never empty with them.
+    pub values: Option<Vec<Item>>,
+}
+
+impl Word {
+    pub fn is(&self, keyword: &str) -> bool {
+        self.keyword.text == keyword
+    }
+
+    pub fn value(&self) -> Result<&Item, Fault> {
+        let keyword = &self.keyword.text;
+        match self.values.as_deref() {
+            Some([value]) => Ok(value),
+            Some([_, second, ..]) => Err(Fault::new(
+                second.at,
+                format!("{keyword} takes one value. Put text with blanks in single quotes."),
+            )),
+            _ => Err(Fault::new(
+                self.keyword.at,
+                format!("{keyword} needs a value in parentheses: {keyword}(...)."),
+            )),
+        }
+    }
+
+    pub fn no_value(&self) -> Result<(), Fault> {
+        match self.values {
+            Some(_) => {
+                Err(Fault::new(self.keyword.at, format!("{} takes no value here.", self.keyword.text)))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+struct Cursor<'a> {
+    text: &'a str,
+    at: usize,
+}
+
+fn is_separator(c: char) -> bool {
+    c.is_whitespace() || c == ','
+}
+
+impl<'a> Cursor<'a> {
+    fn take_while(&mut self, mut wanted: impl FnMut(char) -> bool) -> &'a str {
+        let rest = &self.text[self.at..];
+        let taken = &rest[..rest.find(|c| !wanted(c)).unwrap_or(rest.len())];
+        self.at += taken.len();
+        taken
+    }
+
+    fn eat(&mut self, wanted: char) -> bool {
+        let found = self.text[self.at..].starts_with(wanted);
+        self.at += usize::from(found);
+        found
+    }
+
+    fn at_end(&mut self) -> bool {
+        self.take_while(is_separator);
+        self.at == self.text.len()
+    }
+
+    fn values(&mut self) -> Result<Vec<Item>, Fault> {
+        let (opening, mut values) = (self.at - 1, Vec::new());
+        while !self.at_end() {
+            if !self.eat(')') {
+                values.push(self.value()?);
+            } else if values.is_empty() {
+                return Err(Fault::new(
+                    opening,
+                    "The parentheses are empty. A blank value is written (' ').",
+                ));
+            } else {
+                return Ok(values);
+            }
+        }
+        Err(Fault::new(
+            opening,
+            "This parenthesis is never closed. If the command goes on, end the line with +.",
+        ))
+    }
+
+    fn value(&mut self) -> Result<Item, Fault> {
+        let at = self.at;
+        if self.text[at..].starts_with(['"', '‘', '’', '“']) {
+            return Err(Fault::new(at, "MQSC takes only plain single quotes: '...'."));
+        }
+        if !self.eat('\'') {
+            // An address such as host(1414) brings its own parentheses.
+            let mut depth = 0;
+            let bare = self.take_while(|c| {
+                depth += i32::from(c == '(') - i32::from(c == ')');
+                depth >= 0 && !is_separator(c) && c != '\''
+            });
+            if depth > 0 {
+                return Err(Fault::new(at, "A parenthesis is never closed in this value."));
+            }
+            return Ok(Item { at, text: bare.to_ascii_uppercase() });
+        }
+        let mut text = String::new();
+        loop {
+            text.push_str(self.take_while(|c| c != '\''));
+            if !self.eat('\'') {
+                return Err(Fault::new(
+                    at,
+                    "This quote is never closed. A quote inside text is written twice: ''.",
+                ));
+            }
+            if !self.eat('\'') {
+                return Ok(Item { at, text });
+            }
+            text.push('\'');
+        }
+    }
+}
+
+pub fn words(text: &str) -> Result<Vec<Word>, Fault> {
+    let (mut cursor, mut words) = (Cursor { text, at: 0 }, Vec::new());
+    while !cursor.at_end() {
+        let at = cursor.at;
+        let keyword = cursor.take_while(|c| !is_separator(c) && !"()'".contains(c)).to_ascii_uppercase();
+        if keyword.is_empty() {
+            return Err(Fault::new(at, format!("A keyword must come before this {}.", &text[at..=at])));
+        }
+        cursor.take_while(char::is_whitespace);
+        let values = if cursor.eat('(') { Some(cursor.values()?) } else { None };
+        words.push(Word { keyword: Item { at, text: keyword }, values });
+    }
+    Ok(words)
+}

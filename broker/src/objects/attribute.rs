@@ -1,0 +1,182 @@
+//! One row of an attribute table, and how text becomes its value.
+
+use std::fmt;
+
+use keelmq_protocol::{Quoted, check_name};
+use serde::{Deserialize, Serialize};
+
+/// An attribute's value. The log stores this type, so a new variant goes last.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Value {
+    Number(u64),
+    Text(String),
+    Flag(bool),
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Text(text) => text.fmt(f),
+            Self::Flag(on) => f.write_str(if *on { "YES" } else { "NO" }),
+        }
+    }
+}
+
+/// The values that an attribute takes. Ranges include both ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Type {
+    Number(u64, u64),
+    /// Bytes, with an optional binary unit.
+    Size(u64, u64),
+    Choice(&'static [&'static str]),
+    /// Written `NAME`, `NONAME`, `NAME(YES)` or `NAME(NO)`.
+    Flag,
+    /// Up to so many characters.
+    Text(usize),
+    /// Blank, or the name of a queue that need not exist yet.
+    QueueName,
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(min, max) => write!(f, "a number from {min} to {max}"),
+            Self::Size(min, max) => write!(f, "{min} to {max} bytes, or a size such as 64KB or 4MB"),
+            Self::Choice(choices) => f.write_str(&choices.join(" or ")),
+            Self::Flag => f.write_str("YES or NO"),
+            Self::Text(max) => write!(f, "text of up to {max} characters"),
+            Self::QueueName => f.write_str("a queue's name"),
+        }
+    }
+}
+
+/// A figure that the engine reports.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Depth,
+    Readers,
+    Producers,
+    Uncommitted,
+    Expired,
+    Damaged,
+    Connections,
+    Version,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// An administrator sets it, and it works.
+    Setting,
+    /// It is stored and shown. Setting it to anything but its default draws a note with its help.
+    NoEffect,
+    /// The broker sets it when it makes the object.
+    Fixed,
+    Status(Status),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Attribute {
+    pub name: &'static str,
+    pub synonym: Option<&'static str>,
+    pub values: Type,
+    /// As it is written in MQSC.
+    pub default: &'static str,
+    pub role: Role,
+    pub help: &'static str,
+}
+
+impl Attribute {
+    pub(super) const fn new(
+        name: &'static str,
+        values: Type,
+        default: &'static str,
+        help: &'static str,
+    ) -> Self {
+        Self { name, synonym: None, values, default, role: Role::Setting, help }
+    }
+
+    pub(super) const fn count(name: &'static str, status: Status, help: &'static str) -> Self {
+        Self::new(name, Type::Number(0, u64::MAX), "0", help).role(Role::Status(status))
+    }
+
+    pub(super) const fn role(mut self, role: Role) -> Self {
+        self.role = role;
+        self
+    }
+
+    pub(super) const fn synonym(mut self, synonym: &'static str) -> Self {
+        self.synonym = Some(synonym);
+        self
+    }
+
+    pub fn is_settable(&self) -> bool {
+        matches!(self.role, Role::Setting | Role::NoEffect)
+    }
+
+    pub fn default_value(&self) -> Value {
+        self.parse(self.default).expect("a test parses every default")
+    }
+
+    /// The error is a sentence for the user.
+    pub fn parse(&self, text: &str) -> Result<Value, String> {
+        let refuse = |why: &str| format!("{} takes {}, and {} {why}.", self.name, self.values, Quoted(text));
+        let in_range = |number: Option<u64>, min, max| match number {
+            Some(number) if (min..=max).contains(&number) => Ok(Value::Number(number)),
+            Some(_) => Err(refuse("is out of range")),
+            None => Err(refuse("is not one")),
+        };
+        let word = text.trim().to_ascii_uppercase();
+        match self.values {
+            Type::Number(min, max) => in_range(word.parse().ok(), min, max),
+            Type::Size(min, max) => in_range(parse_size(&word), min, max),
+            Type::Choice(choices) if choices.contains(&word.as_str()) => Ok(Value::Text(word)),
+            Type::Flag if word == "YES" || word == "NO" => Ok(Value::Flag(word == "YES")),
+            Type::Choice(_) | Type::Flag => Err(refuse("is none of them")),
+            Type::Text(_) if text.chars().any(char::is_control) => Err(refuse("holds a control character")),
+            Type::Text(max) if text.trim_end().chars().count() > max => Err(refuse("is longer")),
+            Type::Text(_) => Ok(Value::Text(text.trim_end().to_owned())),
+            Type::QueueName if word.is_empty() => Ok(Value::Text(word)),
+            Type::QueueName => match check_name(text.trim_end()) {
+                Ok(()) => Ok(Value::Text(text.trim_end().to_owned())),
+                Err(why) => Err(refuse(&format!("is not one: {why}"))),
+            },
+        }
+    }
+}
+
+/// Reads `4096`, `64KB` or `4MiB`, in either case. Every unit is binary, as MAXMSGL(4MB) must be 4194304.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim().to_ascii_uppercase().as_str() {
+        "" | "B" => 0,
+        "K" | "KB" | "KIB" => 10,
+        "M" | "MB" | "MIB" => 20,
+        "G" | "GB" | "GIB" => 30,
+        _ => return None,
+    };
+    digits.parse::<u64>().ok()?.checked_mul(1 << shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::objects::Kind;
+
+    #[test]
+    fn every_default_is_a_value_of_its_own_row() {
+        for attribute in Kind::ALL.iter().flat_map(|kind| kind.attributes()) {
+            assert!(attribute.parse(attribute.default).is_ok(), "{}", attribute.name);
+        }
+    }
+
+    #[test]
+    fn sizes_are_binary_and_never_overflow() {
+        let sizes =
+            ["4MB", "4 mib", "64k", "12", "MB", "4TB", "99999999999999GB", "-1", "1.5MB"].map(parse_size);
+        assert_eq!(
+            sizes,
+            [Some(4 << 20), Some(4 << 20), Some(65536), Some(12), None, None, None, None, None]
+        );
+    }
+}

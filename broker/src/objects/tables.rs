@@ -1,0 +1,66 @@
+//! The attribute tables. A new attribute is one row here, and the code that obeys it.
+
+use keelmq_protocol::limits::MAX_BODY;
+
+use super::Type::{Choice, Flag, Number, QueueName, Size, Text};
+use super::{Attribute, Role, Status, Type};
+
+const MANY: u64 = 999_999_999;
+const SWITCH: Type = Choice(&["ENABLED", "DISABLED"]);
+const YES_NO: Type = Choice(&["YES", "NO"]);
+
+const fn row(name: &'static str, values: Type, default: &'static str, help: &'static str) -> Attribute {
+    Attribute::new(name, values, default, help)
+}
+
+const DESCR: Attribute = row("DESCR", Text(64), "", "A description, for people.");
+
+#[rustfmt::skip]
+pub const QMGR: &[Attribute] = &[
+    DESCR,
+    row("MAXMSGL", Size(32768, MAX_BODY as u64), "4194304", "The longest body that any queue takes. Past it, 2031."),
+    row("MAXUMSGS", Number(1, MANY), "10000", "The most puts and gets in one unit of work. Past it, 2024."),
+    row("MAXHANDS", Number(0, MANY), "256", "The most queues that one connection has open. Past it, 2017."),
+    Attribute::count("CONNS", Status::Connections, "The clients that are connected."),
+    row("VERSION", Text(32), "", "The version of keelmq.").role(Role::Status(Status::Version)),
+];
+
+#[rustfmt::skip]
+mod queue {
+    use super::*;
+
+    pub const PUT: Attribute = row("PUT", SWITCH, "ENABLED", "DISABLED refuses puts with 2051.");
+    pub const GET: Attribute = row("GET", SWITCH, "ENABLED", "DISABLED refuses gets and browses with 2016, and pauses running consumers.");
+    pub const DEFPRTY: Attribute = row("DEFPRTY", Number(0, 9), "0", "The priority of a put that names none.");
+    pub const DEFPSIST: Attribute = row("DEFPSIST", YES_NO, "NO", "The persistence of a put that asks for the queue's default. Other puts are persistent unless they say otherwise.");
+    pub const MAXDEPTH: Attribute = row("MAXDEPTH", Number(0, MANY), "5000", "The most messages on the queue, uncommitted ones included. Past it, 2053.");
+    pub const MAXMSGL: Attribute = row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body. Past it, 2030. The queue manager's MAXMSGL applies too.");
+    pub const MSGDLVSQ: Attribute = row("MSGDLVSQ", Choice(&["PRIORITY", "FIFO"]), "PRIORITY", "The order of delivery. FIFO queues each new message as if it had priority DEFPRTY.");
+    pub const SHARE: Attribute = row("SHARE", Flag, "YES", "NOSHARE lets one handle get at a time. Others are refused with 2042.");
+    pub const HARDENBO: Attribute = row("HARDENBO", Flag, "YES", "Backout counts always survive a restart.").role(Role::NoEffect);
+}
+use queue::*;
+
+#[rustfmt::skip]
+pub const QLOCAL: &[Attribute] = &[
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO,
+    row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
+    Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
+    Attribute::count("IPPROCS", Status::Readers, "Consumers and waiting gets."),
+    Attribute::count("OPPROCS", Status::Producers, "Open handles that are producers, or have put."),
+    Attribute::count("UNCOM", Status::Uncommitted, "Puts and gets that wait for a commit."),
+    Attribute::count("EXPIRED", Status::Expired, "Messages discarded at their expiry since the broker started."),
+    Attribute::count("DAMAGED", Status::Damaged, "Messages set aside since the broker started, because they could not be read from disk."),
+];
+
+#[rustfmt::skip]
+pub const QALIAS: &[Attribute] = &[
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST,
+    row("TARGET", QueueName, "", "The queue that this name stands for. It cannot be an alias or a model.").synonym("TARGQ"),
+];
+
+#[rustfmt::skip]
+pub const QMODEL: &[Attribute] = &[
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO,
+    row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
+];

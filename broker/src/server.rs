@@ -1,0 +1,174 @@
+//! The running broker: it gives the engine sockets, a disk and a clock.
+//!
+//! Three threads do the work. The network thread, with helpers on a larger machine, runs one task for
+//! each connection. The writer syncs the log. The keeper compacts it and prepares its files.
+
+mod commands;
+mod connection;
+mod greeting;
+mod keeper;
+mod listeners;
+mod outbox;
+mod shared;
+mod startup;
+mod wire;
+mod writer;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use anyhow::Context;
+use keelmq_storage::SegmentSize;
+use keelmq_storage::disk::Disk;
+use listeners::Listeners;
+use shared::Shared;
+use tokio_util::sync::CancellationToken;
+
+/// The name of the Unix socket in the data folder.
+pub const SOCKET: &str = "keelmq.sock";
+
+/// The name of a new queue manager that is given none.
+pub const DEFAULT_NAME: &str = "QM1";
+
+/// How to run a broker.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The queue manager's name. None takes the data folder's, or QM1 for a new folder.
+    pub name: Option<String>,
+    /// The folder for the log and the socket.
+    pub data: PathBuf,
+    /// The TCP address.
+    pub listen: String,
+    /// MQSC files to run before serving.
+    pub scripts: Vec<PathBuf>,
+    /// The size of the log's files. It can be chosen only for a new folder.
+    pub segment_size: Option<SegmentSize>,
+    /// A disk for the log, in place of the data folder's.
+    pub disk: Option<Arc<dyn Disk>>,
+}
+
+impl Config {
+    /// A broker on a free port of loopback.
+    pub fn new(data: impl Into<PathBuf>) -> Self {
+        Self {
+            name: None,
+            data: data.into(),
+            listen: "127.0.0.1:0".into(),
+            scripts: Vec::new(),
+            segment_size: None,
+            disk: None,
+        }
+    }
+}
+
+/// A broker on its own threads. Dropping it stops it cleanly.
+pub struct Broker {
+    name: String,
+    address: SocketAddr,
+    socket: PathBuf,
+    stop: CancellationToken,
+    thread: Option<JoinHandle<anyhow::Result<()>>>,
+}
+
+impl Broker {
+    /// Recovers the log, runs the scripts, and returns once clients can connect.
+    pub fn start(config: Config) -> anyhow::Result<Self> {
+        let scripts = startup::read_scripts(&config.scripts)?;
+        let disk = startup::lock_disk(&config)?;
+        let listeners = Listeners::bind(&config.listen, config.data.join(SOCKET))?;
+        let (mut engine, mut log) = startup::recover(disk, &config)?;
+        startup::run_scripts(&mut engine, &scripts)?;
+        while let Some(frame) = engine.take_frame() {
+            engine.synced(log.writer.write(frame)?);
+        }
+        let (name, address, socket) =
+            (engine.qmgr().name.clone(), listeners.address()?, listeners.socket().to_owned());
+        let shared = Arc::new(Shared::new(engine, log.reader));
+        let stop = shared.stop.clone();
+        let runtime = runtime().context("cannot start the network threads")?;
+
+        let writer = spawn("writer", &shared, move |shared| writer::run(shared, log.writer))?;
+        let keeper = spawn("keeper", &shared, move |shared| keeper::run(shared, log.keeper))?;
+        let thread = spawn("network", &shared, move |shared| {
+            let served = runtime.block_on(listeners.serve(shared));
+            shared.close_log();
+            let [keeper, writer] = [keeper, writer].map(join);
+            writer.and(keeper).and(served)
+        })?;
+        Ok(Self { name, address, socket, stop, thread: Some(thread) })
+    }
+
+    /// The queue manager's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Where it listens for TCP, with the real port.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The path of its Unix socket.
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
+    /// Cancelling this stops the broker. The broker cancels it when its disk fails.
+    pub fn stop_token(&self) -> CancellationToken {
+        self.stop.clone()
+    }
+
+    /// Answers what is in flight, syncs, and closes the log. The error is why it had stopped already.
+    pub fn stop(mut self) -> anyhow::Result<()> {
+        self.stop_and_wait()
+    }
+
+    fn stop_and_wait(&mut self) -> anyhow::Result<()> {
+        self.stop.cancel();
+        self.thread.take().map_or(Ok(()), join)
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop_and_wait() {
+            tracing::error!("{error:#}");
+        }
+    }
+}
+
+/// Half the cores serve connections. The rest are for the log, the kernel and local clients.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    const MAX_WORKERS: usize = 8;
+    const MAX_DISK_READS: usize = 16;
+    let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get() / 2).min(MAX_WORKERS);
+    let mut builder = match workers {
+        0 | 1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    builder.worker_threads(workers.max(1)).max_blocking_threads(MAX_DISK_READS).enable_all().build()
+}
+
+/// A thread that ends, for any reason, stops the others.
+fn spawn(
+    name: &str,
+    shared: &Arc<Shared>,
+    work: impl FnOnce(&Arc<Shared>) -> anyhow::Result<()> + Send + 'static,
+) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
+    let shared = Arc::clone(shared);
+    let run = move || {
+        let _stops_the_rest = shared.stop.clone().drop_guard();
+        work(&shared).inspect_err(|_| shared.close_log())
+    };
+    std::thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(run)
+        .with_context(|| format!("cannot start the {name} thread"))
+}
+
+fn join(thread: JoinHandle<anyhow::Result<()>>) -> anyhow::Result<()> {
+    thread.join().unwrap_or_else(|_| Err(anyhow::anyhow!("a thread of the broker panicked")))
+}

@@ -1,0 +1,337 @@
+//! One client's task: it reads requests, hands them to the engine in batches, and writes what comes back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use keelmq_protocol::limits::{MAX_BODY, MAX_SCRIPT};
+use keelmq_protocol::{
+    Decoder, Outbound, Piece, Pulse, Quoted, Reason, Refusal, Request, Response, SessionId, VERSION,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::codec::Decoder as _;
+
+use super::commands;
+use super::greeting::{self, Caller};
+use super::outbox::{Outbox, Unreadable};
+use super::shared::{Mailbox, Shared};
+use super::wire::{LINGER, Socket, Wire};
+use crate::engine::{Call, ConnectionId, Engine, Parting, Peer};
+
+/// The most requests that are handled under one hold of the lock.
+const MAX_BATCH: usize = 512;
+
+/// Why a connection ends.
+enum End {
+    /// The socket closed or failed.
+    Lost,
+    Goodbye {
+        number: u64,
+    },
+    Refused(Refusal, Parting),
+    /// Half a frame has left, so nothing more can be said.
+    Garbled,
+}
+
+impl From<Refusal> for End {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal, Parting::ClientLeft)
+    }
+}
+
+fn breach(what: impl std::fmt::Display) -> Refusal {
+    Refusal::new(Reason::PROTOCOL_ERROR, format!("The connection is closed, because {what}."))
+}
+
+pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, caller: Caller) {
+    let mut wire = Wire::new(socket);
+    let Some(greeted) = shared.stop.run_until_cancelled(greeting::receive(&mut wire)).await else { return };
+    let (greeting, peer) = match (greeted, caller.peer) {
+        (Ok(None), _) => return,
+        (Ok(Some(greeting)), Ok(peer)) => (greeting, peer),
+        (Err(refusal), _) | (_, Err(refusal)) => {
+            tracing::warn!("Refused {}: {refusal}", caller.origin);
+            let mut last = Outbound::default();
+            last.push(0, &Response::Refused { refusal }, Bytes::new());
+            return wire.close(last).await;
+        }
+    };
+    let mut session = SessionId([0; 16]);
+    getrandom::fill(&mut session.0).expect("the system's random source worked at start");
+    let (id, mailbox) = shared.connect(peer.clone(), session);
+    let (qmgr, piece) = shared.with_engine(|engine| (engine.qmgr().name.clone(), engine.piece_length()));
+    let mut outbox = Outbox::default();
+    let welcome = Response::Welcome {
+        version: VERSION,
+        qmgr,
+        session,
+        max_length: MAX_BODY,
+        heartbeat_ms: greeting.heartbeat_ms,
+    };
+    outbox.outbound.push(greeting.number, &welcome, Bytes::new());
+
+    let name = format!("{} from {}", Quoted(&greeting.application), caller.origin);
+    tracing::debug!("{name} connected.");
+    let [pulse, uptake] = [(); 2].map(|()| Pulse::new(Duration::from_millis(greeting.heartbeat_ms.into())));
+    let decoder = Decoder::new(u32::MAX, piece);
+    let mut connection = Connection {
+        shared,
+        id,
+        peer,
+        mailbox,
+        wire,
+        decoder,
+        outbox,
+        pulse,
+        uptake,
+        pauses: 0,
+        batch: Vec::new(),
+        script: None,
+    };
+    let Err(end) = connection.converse().await;
+    match &end {
+        End::Refused(refusal, Parting::ClientLeft) => tracing::warn!("Closed {name}: {refusal}"),
+        _ => tracing::debug!("{name} left."),
+    }
+    connection.finish(end).await;
+}
+
+struct Connection<S> {
+    shared: Arc<Shared>,
+    id: ConnectionId,
+    peer: Peer,
+    mailbox: Arc<Mailbox>,
+    wire: Wire<S>,
+    decoder: Decoder<Request>,
+    outbox: Outbox,
+    pulse: Pulse,
+    /// Hears each time the client takes bytes, or has none to take. It finds one that only writes.
+    uptake: Pulse,
+    /// How many [`crate::engine::Output::Resume`]s are still to come.
+    pauses: u32,
+    batch: Vec<Piece<Request>>,
+    /// A command whose script comes in parts: its number, fields, length, and what has arrived.
+    script: Option<(u64, Request, usize, Vec<u8>)>,
+}
+
+impl<S: Socket> Connection<S> {
+    async fn converse(&mut self) -> Result<std::convert::Infallible, End> {
+        let stopping = self.shared.stop.clone().cancelled_owned();
+        let mut ticks = tokio::time::interval(self.pulse.tick_interval());
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        tokio::pin!(stopping);
+        // Whether the input may hold whole requests that are not yet handled.
+        let mut has_requests = true;
+        loop {
+            self.pauses -= self.outbox.collect(&self.mailbox);
+            while let Err(unreadable) = self.outbox.fill(&self.shared.reader) {
+                self.set_aside(*unreadable)?;
+            }
+            let listening = self.is_listening();
+            let Outbox { outbound, fetching, .. } = &mut self.outbox;
+            tokio::select! {
+                biased;
+                () = &mut stopping => {
+                    let refusal = Refusal::new(Reason::Q_MGR_STOPPING, "The broker is stopping. Connect again once it has started.");
+                    return Err(End::Refused(refusal, Parting::BrokerStops));
+                }
+                _ = ticks.tick() => self.check_pulse()?,
+                written = self.wire.writing.write_buf(outbound), if outbound.has_remaining() => {
+                    written.map_err(|_| End::Lost)?;
+                    self.pulse.sent();
+                    self.uptake.heard();
+                }
+                fetched = async { fetching.as_mut().expect("the branch is enabled").await }, if fetching.is_some() => {
+                    self.outbox.finish_fetch(fetched.map_err(|_| End::Lost)?);
+                }
+                () = self.mailbox.arrived.notified() => {}
+                () = tokio::task::consume_budget(), if listening && has_requests => has_requests = self.handle_batch().await?,
+                read = self.wire.reading.read_buf(self.wire.input.with_room()), if listening && !has_requests => {
+                    if read.map_err(|_| End::Lost)? == 0 {
+                        return Err(self.decoder.decode_eof(&mut self.wire.input.bytes).map_or_else(|error| breach(error).into(), |_| End::Lost));
+                    }
+                    self.pulse.heard();
+                    self.wire.input.note_read();
+                    has_requests = self.handle_batch().await?;
+                }
+            }
+        }
+    }
+
+    fn is_listening(&self) -> bool {
+        self.pauses == 0 && !self.outbox.is_full()
+    }
+
+    fn check_pulse(&mut self) -> Result<(), End> {
+        if !self.is_listening() {
+            // Its heartbeats are not being read.
+            self.pulse.heard();
+        }
+        let is_idle = !self.outbox.outbound.has_remaining();
+        if is_idle {
+            self.uptake.heard();
+        }
+        let dead = |what: &str, time: Duration| {
+            let text =
+                format!("The client {what} nothing for {time:?}, so the messages that it held go to others.");
+            Refusal::new(Reason::CONNECTION_BROKEN, text)
+        };
+        self.uptake.tick().map_err(|time| dead("read", time))?;
+        let beat = self.pulse.tick().map_err(|time| dead("sent", time))?;
+        if beat && is_idle && self.outbox.is_between_frames() {
+            self.outbox.outbound.push(0, &Response::Heartbeat {}, Bytes::new());
+        }
+        Ok(())
+    }
+
+    /// Returns whether more requests may be waiting in the input.
+    async fn handle_batch(&mut self) -> Result<bool, End> {
+        // What must wait until the engine has seen the requests before it.
+        let mut then = Ok(None);
+        let mut more = true;
+        while self.batch.len() < MAX_BATCH {
+            match self.decoder.decode(&mut self.wire.input.bytes) {
+                Ok(Some(piece)) if self.script.is_some() || is_for_driver(&piece) => then = Ok(Some(piece)),
+                Ok(Some(piece)) => {
+                    let alone = can_cause_much(&piece);
+                    self.batch.push(piece);
+                    if !alone {
+                        continue;
+                    }
+                }
+                Ok(None) => more = false,
+                Err(error) => then = Err(breach(error)),
+            }
+            break;
+        }
+        if !self.batch.is_empty() {
+            let (id, batch) = (self.id, &mut self.batch);
+            let (paused, expects_body) = self.shared.with_engine(|engine| {
+                batch.drain(..).try_for_each(|piece| engine.handle(id, piece))?;
+                Ok::<_, Refusal>((engine.pause_if_behind(id), engine.expects_body(id)))
+            })?;
+            self.pauses += u32::from(paused);
+            if !expects_body && matches!(then, Ok(None)) {
+                self.decoder.skip_body();
+            }
+        }
+        if let Some(piece) = then? {
+            self.handle_in_driver(piece).await?;
+        }
+        Ok(more)
+    }
+
+    async fn handle_in_driver(&mut self, piece: Piece<Request>) -> Result<(), End> {
+        let (number, request, script) = match (piece, self.script.take()) {
+            (Piece::Whole { number, frame, body }, _) => (number, frame, Some(body)),
+            (Piece::Start { number, frame, length }, _) if length > MAX_SCRIPT => {
+                self.decoder.skip_body();
+                (number, frame, None)
+            }
+            (Piece::Start { number, frame, length }, _) => {
+                self.script = Some((number, frame, length as usize, Vec::new()));
+                return Ok(());
+            }
+            (Piece::Part(part), script) => {
+                let (number, frame, length, mut text) = script.expect("parts follow a start");
+                text.extend_from_slice(&part);
+                if text.len() < length {
+                    self.script = Some((number, frame, length, text));
+                    return Ok(());
+                }
+                (number, frame, Some(text.into()))
+            }
+        };
+        let call = self.shared.with_engine(|engine| engine.begin(self.id, number, &request))?;
+        let answer = match (request, script) {
+            (Request::Command { format, first_line }, Some(script)) => {
+                commands::run(&self.shared, &self.peer, &script, format, first_line).await
+            }
+            (Request::Command { .. }, None) => Err(Refusal::new(
+                Reason::LIMIT_REACHED,
+                format!("The script has more than {MAX_SCRIPT} bytes. Send it in several requests."),
+            )),
+            (Request::Goodbye {}, _) => return Err(End::Goodbye { number }),
+            _ => return Err(breach("a second Hello came").into()),
+        };
+        let (response, body) = answer.unwrap_or_else(|refusal| (Response::Refused { refusal }, Bytes::new()));
+        let paused = self.shared.with_engine(|engine| {
+            engine.reply_when_synced(call, response, body);
+            engine.pause_if_behind(self.id)
+        });
+        self.pauses += u32::from(paused);
+        Ok(())
+    }
+
+    fn set_aside(&mut self, unreadable: Unreadable) -> Result<(), End> {
+        let Unreadable { message, error, mid_frame } = &unreadable;
+        if unreadable.is_damage() {
+            let call = Call { connection: self.id, number: message.number };
+            let name =
+                self.shared.with_engine(|engine| engine.set_aside(message.stored, call, message.purpose));
+            tracing::error!("Set aside {}: {error}", name.as_deref().unwrap_or("a message that is gone"));
+        } else {
+            tracing::error!("Cannot deliver a message: {error}");
+        }
+        match (mid_frame, unreadable.is_damage()) {
+            (true, _) => Err(End::Garbled),
+            (false, false) => Err(End::Refused(unreadable.refusal(), Parting::BrokerStops)),
+            (false, true) => Ok(()),
+        }
+    }
+
+    /// Frees what the client held at once, and then lets the answers that are in flight out.
+    async fn finish(mut self, end: End) {
+        let (parting, last) = match end {
+            End::Lost => (Parting::ClientLeft, None),
+            End::Garbled => (Parting::BrokerStops, None),
+            End::Goodbye { number } => (Parting::ClientLeft, Some((number, Response::Done {}))),
+            End::Refused(refusal, parting) => (parting, Some((0, Response::Refused { refusal }))),
+        };
+        self.shared.with_engine(|engine: &mut Engine| {
+            engine.disconnect(self.id, parting);
+            engine.resume_when_synced(self.id);
+        });
+        self.pauses += 1;
+        self.outbox.closing = true;
+        let drained =
+            last.is_some() && matches!(tokio::time::timeout(LINGER, self.drain()).await, Ok(Some(())));
+        self.shared.close_mailbox(self.id);
+        if let Some((number, response)) = last.filter(|_| drained) {
+            self.outbox.outbound.push(number, &response, Bytes::new());
+            self.wire.close(self.outbox.outbound).await;
+        }
+    }
+
+    async fn drain(&mut self) -> Option<()> {
+        loop {
+            self.pauses -= self.outbox.collect(&self.mailbox);
+            self.outbox.fill(&self.shared.reader).ok()?;
+            if self.outbox.outbound.has_remaining() {
+                self.wire.writing.write_buf(&mut self.outbox.outbound).await.ok()?;
+            } else if let Some(fetching) = &mut self.outbox.fetching {
+                let fetched = fetching.await.ok()?;
+                self.outbox.finish_fetch(fetched);
+            } else if self.pauses > 0 {
+                self.mailbox.arrived.notified().await;
+            } else {
+                return Some(());
+            }
+        }
+    }
+}
+
+fn is_for_driver(piece: &Piece<Request>) -> bool {
+    let (Piece::Whole { frame, .. } | Piece::Start { frame, .. }) = piece else { return false };
+    matches!(frame, Request::Command { .. } | Request::Goodbye {} | Request::Hello { .. })
+}
+
+/// Such a piece ends its batch, so that backpressure acts before the next.
+fn can_cause_much(piece: &Piece<Request>) -> bool {
+    matches!(
+        piece,
+        Piece::Start { .. }
+            | Piece::Part(_)
+            | Piece::Whole { frame: Request::Browse { .. } | Request::Cancel { .. }, .. }
+    )
+}

@@ -1,0 +1,178 @@
+//! Turns the engine's outputs into bytes, and fetches the bodies that they name.
+//!
+//! Invariant: outputs leave in order, and little more than [`FILL_TO`] bytes of bodies are in memory
+//! for one connection, however much credit it gave and however slowly it reads.
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, Bytes};
+use keelmq_protocol::{Outbound, Reason, Refusal, encoding};
+use keelmq_storage::{Error, Pinned, Reader};
+use tokio::task::JoinHandle;
+
+use super::shared::Mailbox;
+use crate::engine::{Outgoing, Output, Source};
+use crate::journal::Record;
+
+const FILL_TO: usize = 512 << 10;
+/// One trip to the disk fetches about this much.
+const READ_AHEAD: u32 = 1 << 20;
+/// With this much unsent, the connection's requests are not read.
+const MAX_WEIGHT: usize = 2 << 20;
+
+type Fetched = Result<keelmq_storage::Record, Error>;
+
+/// A message that could not be fetched.
+pub struct Unreadable {
+    pub message: Outgoing,
+    pub error: Error,
+    /// Whether part of its frame is already on its way. The connection cannot go on then.
+    pub mid_frame: bool,
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    pub outbound: Outbound,
+    queue: VecDeque<Output>,
+    weight: usize,
+    /// A message whose long body is being sent, and the index of its next chunk.
+    streaming: Option<(Outgoing, usize)>,
+    /// Records from disk, in the order in which they are needed.
+    fetched: VecDeque<Fetched>,
+    pub fetching: Option<JoinHandle<Vec<Fetched>>>,
+    /// Whether deliveries are dropped, because the engine has taken their messages back.
+    pub closing: bool,
+}
+
+impl Outbox {
+    /// Takes what has arrived, and returns how many of the outputs were [`Output::Resume`].
+    pub fn collect(&mut self, mailbox: &Mailbox) -> u32 {
+        let mut resumes = 0;
+        for output in mailbox.outputs.lock().drain(..) {
+            if matches!(output, Output::Resume) {
+                resumes += 1;
+            } else {
+                self.weight += output.weight();
+                self.queue.push_back(output);
+            }
+        }
+        resumes
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.weight > MAX_WEIGHT
+    }
+
+    pub fn is_between_frames(&self) -> bool {
+        self.streaming.is_none()
+    }
+
+    pub fn finish_fetch(&mut self, fetched: Vec<Fetched>) {
+        self.fetching = None;
+        self.fetched.extend(fetched);
+    }
+
+    /// Encodes more, once the last bytes have left. It stops early to wait for the disk.
+    pub fn fill(&mut self, reader: &Reader) -> Result<(), Box<Unreadable>> {
+        if self.outbound.has_remaining() {
+            return Ok(());
+        }
+        while self.outbound.remaining() < FILL_TO && self.fetching.is_none() {
+            if let Some((message, index)) = self.streaming.take() {
+                self.stream(message, index, reader)?;
+            } else if let Some(output) = self.queue.pop_front() {
+                self.weight -= output.weight();
+                match output {
+                    Output::Reply { number, response, body } => self.outbound.push(number, &response, body),
+                    Output::Message(_) if self.closing => {}
+                    Output::Message(message) => self.begin(message, reader)?,
+                    Output::Resume => {}
+                }
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, message: Outgoing, reader: &Reader) -> Result<(), Box<Unreadable>> {
+        let (envelope, body) = match &message.content {
+            Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
+            Source::Log(pinned) => match self.fetch(pinned, message.chunks.is_empty(), reader) {
+                Some(Ok(record)) => match encoding::decode(&record.fields) {
+                    Ok(Record::Message { envelope, .. }) => (envelope, record.body),
+                    _ => unreachable!("the record passed its checksum, and was logged as a message"),
+                },
+                Some(Err(error)) => return Err(Box::new(Unreadable { message, error, mid_frame: false })),
+                None => {
+                    let output = Output::Message(message);
+                    self.weight += output.weight();
+                    self.queue.push_front(output);
+                    return Ok(());
+                }
+            },
+        };
+        self.outbound.push_start(message.number, &message.frame(envelope), message.length as usize);
+        self.outbound.push_part(body);
+        if !message.chunks.is_empty() {
+            self.streaming = Some((message, 0));
+        }
+        Ok(())
+    }
+
+    fn stream(
+        &mut self,
+        message: Outgoing,
+        mut index: usize,
+        reader: &Reader,
+    ) -> Result<(), Box<Unreadable>> {
+        let chunk: Option<Bytes> = match &message.chunks[index] {
+            Source::Memory(bytes) => Some(bytes.clone()),
+            Source::Log(pinned) => match self.fetch(pinned, false, reader).transpose() {
+                Ok(record) => record.map(|record| record.body),
+                Err(error) => return Err(Box::new(Unreadable { message, error, mid_frame: true })),
+            },
+        };
+        if let Some(chunk) = chunk {
+            self.outbound.push_part(chunk);
+            index += 1;
+        }
+        self.streaming = (index < message.chunks.len()).then_some((message, index));
+        Ok(())
+    }
+
+    /// None means that a read has begun. With `read_ahead` it also covers the messages that follow.
+    fn fetch(&mut self, pinned: &Pinned, read_ahead: bool, reader: &Reader) -> Option<Fetched> {
+        if let Some(found) = self.fetched.pop_front().or_else(|| reader.cached(pinned).map(Ok)) {
+            return Some(found);
+        }
+        let (mut wanted, mut bytes) = (vec![pinned.clone()], pinned.extent().length());
+        for output in self.queue.iter().take_while(|_| read_ahead) {
+            let Output::Message(next) = output else { continue };
+            if bytes >= READ_AHEAD || !next.chunks.is_empty() {
+                break;
+            }
+            if let Source::Log(pinned) = &next.content {
+                bytes += pinned.extent().length();
+                wanted.push(pinned.clone());
+            }
+        }
+        let reader = reader.clone();
+        self.fetching = Some(tokio::task::spawn_blocking(move || reader.read(&wanted)));
+        None
+    }
+}
+
+impl Unreadable {
+    /// A file that cannot be opened says nothing about the message: the process may be out of files.
+    pub fn is_damage(&self) -> bool {
+        !matches!(self.error, Error::Io { action: "open", .. })
+    }
+
+    pub fn refusal(&self) -> Refusal {
+        Refusal::new(
+            Reason::CONNECTION_BROKEN,
+            "The broker could not read a message from its disk. Its own log says why.",
+        )
+    }
+}

@@ -1,0 +1,192 @@
+//! The one lock around the engine, and the ways in which its users wake each other.
+//!
+//! Invariant: outputs move from the engine to the mailboxes under the lock, so they keep their order.
+//! Nothing under the lock touches a socket or the disk.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use foldhash::HashMap;
+use keelmq_protocol::SessionId;
+use keelmq_storage::{Frame, Position, Reader};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::engine::{ConnectionId, Engine, Now, Output, Peer};
+
+/// Bounds the harm of a step of the wall clock, and how long a freed disk goes unnoticed.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+/// What waits for one connection's task.
+#[derive(Default)]
+pub struct Mailbox {
+    pub outputs: Mutex<VecDeque<Output>>,
+    pub arrived: Notify,
+}
+
+struct Core {
+    engine: Engine,
+    mailboxes: HashMap<ConnectionId, Arc<Mailbox>>,
+    /// When the pump wakes by itself.
+    next_tick: Duration,
+    keeper_has_work: bool,
+    closing: bool,
+}
+
+pub struct Shared {
+    core: Mutex<Core>,
+    started: Instant,
+    pump: Notify,
+    writer: Condvar,
+    keeper: Condvar,
+    synced: Condvar,
+    pub reader: Reader,
+    pub stop: CancellationToken,
+}
+
+impl Shared {
+    pub fn new(engine: Engine, reader: Reader) -> Self {
+        let core = Core {
+            engine,
+            mailboxes: HashMap::default(),
+            next_tick: Duration::ZERO,
+            keeper_has_work: false,
+            closing: false,
+        };
+        Self {
+            core: Mutex::new(core),
+            started: Instant::now(),
+            pump: Notify::new(),
+            writer: Condvar::new(),
+            keeper: Condvar::new(),
+            synced: Condvar::new(),
+            reader,
+            stop: CancellationToken::new(),
+        }
+    }
+
+    /// Uses the engine, then passes on whatever it has for connections, the writer and the timer.
+    pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        self.with_core(|core| work(&mut core.engine))
+    }
+
+    fn with_core<T>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
+        let wall = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
+        let now = Now { wall, uptime: self.started.elapsed() };
+        let mut guard = self.core.lock();
+        let core = &mut *guard;
+        core.engine.set_time(now);
+        let result = work(core);
+
+        let mut outputs = core.engine.outputs().peekable();
+        while let Some(&(connection, _)) = outputs.peek() {
+            let run = std::iter::from_fn(|| outputs.next_if(|(other, _)| *other == connection))
+                .map(|(_, output)| output);
+            match core.mailboxes.get(&connection) {
+                Some(mailbox) => {
+                    mailbox.outputs.lock().extend(run);
+                    mailbox.arrived.notify_one();
+                }
+                None => run.for_each(drop),
+            }
+        }
+        drop(outputs);
+        if let Some(sooner) = core.engine.next_tick().filter(|tick| *tick < core.next_tick) {
+            core.next_tick = sooner;
+            self.pump.notify_one();
+        }
+        let needs_write = core.engine.needs_write();
+        drop(guard);
+        if needs_write {
+            self.writer.notify_one();
+        }
+        result
+    }
+
+    pub fn connect(&self, peer: Peer, session: SessionId) -> (ConnectionId, Arc<Mailbox>) {
+        self.with_core(|core| {
+            let id = core.engine.connect(peer, session);
+            (id, Arc::clone(core.mailboxes.entry(id).or_default()))
+        })
+    }
+
+    pub fn close_mailbox(&self, connection: ConnectionId) {
+        self.core.lock().mailboxes.remove(&connection);
+    }
+
+    /// Runs the engine's timers, and hands on what a sync released. The writer thus wakes one task
+    /// for each sync, and not one for each connection.
+    pub async fn pump(&self) {
+        let sleep = tokio::time::sleep(Duration::ZERO);
+        tokio::pin!(sleep);
+        loop {
+            let next_tick = self.with_core(|core| {
+                core.engine.tick();
+                let now = core.engine.now().uptime;
+                if core.next_tick <= now {
+                    core.next_tick =
+                        core.engine.next_tick().unwrap_or(Duration::MAX).min(now + LONGEST_SLEEP);
+                }
+                core.next_tick
+            });
+            let deadline = (self.started + next_tick).into();
+            if sleep.deadline() != deadline {
+                sleep.as_mut().reset(deadline);
+            }
+            tokio::select! {
+                biased;
+                () = self.pump.notified() => {}
+                () = &mut sleep => {}
+            }
+        }
+    }
+
+    /// Reports a sync, and blocks until another frame is worth one. None ends the writer.
+    pub fn next_frame(&self, synced: Option<Position>) -> Option<Frame> {
+        let mut core = self.core.lock();
+        if let Some(position) = synced {
+            let rolled = position.segment() != core.engine.synced_to().segment();
+            core.engine.synced(position);
+            if rolled || core.engine.oldest_segment_is_empty() {
+                core.keeper_has_work = true;
+                self.keeper.notify_one();
+            }
+            self.synced.notify_all();
+            parking_lot::MutexGuard::unlocked(&mut core, || self.pump.notify_one());
+        }
+        self.writer.wait_while(&mut core, |core| !core.engine.needs_write() && !core.closing);
+        core.engine.take_frame()
+    }
+
+    /// Blocks until everything logged so far is durable. False means that the log is closing.
+    pub fn wait_for_sync(&self) -> bool {
+        let position = self.with_engine(Engine::flush);
+        let mut core = self.core.lock();
+        self.synced.wait_while(&mut core, |core| core.engine.synced_to() < position && !core.closing);
+        !core.closing
+    }
+
+    /// Blocks until the keeper may have work, unless it is `busy`. False means that the log is closing.
+    pub fn keeper_may_go_on(&self, busy: bool) -> bool {
+        let mut core = self.core.lock();
+        self.keeper.wait_while_for(
+            &mut core,
+            |core| !busy && !core.keeper_has_work && !core.closing,
+            LONGEST_SLEEP,
+        );
+        core.keeper_has_work = false;
+        !core.closing
+    }
+
+    /// Makes the writer finish, and the keeper give up.
+    pub fn close_log(&self) {
+        self.core.lock().closing = true;
+        [&self.writer, &self.keeper, &self.synced].into_iter().for_each(|waiting| _ = waiting.notify_all());
+    }
+
+    pub fn is_log_closed(&self) -> bool {
+        self.core.lock().closing
+    }
+}

@@ -1,0 +1,119 @@
+//! What happens before the broker serves: the folder's lock, recovery, and the start-up scripts.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, anyhow, bail};
+use keelmq_protocol::{Quoted, Reason, check_name};
+use keelmq_storage::disk::{Disk, Folder};
+use keelmq_storage::{Keeper, NewLog, Reader, SegmentSize, Writer};
+
+use super::{Config, DEFAULT_NAME};
+use crate::engine::{Engine, Recovery};
+use crate::mqsc::{self, Command};
+
+/// The parts of the log that the engine does not own.
+pub struct LogParts {
+    pub writer: Writer,
+    pub reader: Reader,
+    pub keeper: Keeper,
+}
+
+pub fn lock_disk(config: &Config) -> anyhow::Result<Arc<dyn Disk>> {
+    if let Some(name) = &config.name {
+        check_name(name).map_err(|why| anyhow!("{} cannot name a queue manager: {why}", Quoted(name)))?;
+    }
+    // Other users may reach the socket, and nothing else.
+    let made = std::fs::DirBuilder::new().recursive(true).mode(0o711).create(&config.data);
+    made.with_context(|| format!("cannot make the data folder {}", config.data.display()))?;
+    Ok(match &config.disk {
+        Some(disk) => Arc::clone(disk),
+        None => Arc::new(Folder::lock(&config.data.join("log"))?),
+    })
+}
+
+pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, LogParts)> {
+    let started = Instant::now();
+    let mut new = NewLog {
+        segment_size: config.segment_size.unwrap_or(SegmentSize::DEFAULT),
+        identity: [0; 16],
+        secret: getrandom::u32()?,
+    };
+    getrandom::fill(&mut new.identity)?;
+    let mut recovery = Recovery::default();
+    let mut log = keelmq_storage::open(disk, new, |extent, fields| recovery.replay(extent, fields))?;
+
+    if let Some(torn) = &log.torn_tail {
+        let copy = torn.kept_in.as_deref().unwrap_or("no file, because the disk is full");
+        tracing::warn!(
+            "The last write to {}, at byte {}, was not whole, and is cut. Its bytes are in {copy}.",
+            torn.file,
+            torn.offset
+        );
+    }
+    if let Some((found, wanted)) =
+        recovery.qmgr_name().zip(config.name.as_deref()).filter(|(found, wanted)| found != wanted)
+    {
+        bail!(
+            "{} belongs to queue manager {found}, not {wanted}. Use --name {found}, or another --data folder",
+            config.data.display()
+        );
+    }
+    let size = log.tail.segment_size();
+    if config.segment_size.is_some_and(|asked| asked != size) {
+        tracing::warn!(
+            "--segment-size has no effect: this folder's log was made with segments of {} bytes.",
+            size.bytes()
+        );
+    }
+    let name = config.name.as_deref().unwrap_or(DEFAULT_NAME);
+    let mut engine = recovery
+        .finish(log.tail, name)
+        .map_err(|why| anyhow!("the log in {} is incomplete: {why}", config.data.display()))?;
+    engine.set_disk_full(!log.keeper.fill_reserve()?);
+    tracing::info!(
+        "Recovered {} messages from {} in {:.0?}.",
+        engine.message_count(),
+        config.data.display(),
+        started.elapsed()
+    );
+    Ok((engine, LogParts { writer: log.writer, reader: log.reader, keeper: log.keeper }))
+}
+
+/// Each command, with its file and line. One syntax error anywhere stops the start before anything runs.
+pub fn read_scripts(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, Command)>> {
+    let mut commands = Vec::new();
+    for path in paths {
+        let script =
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        for statement in mqsc::split(&script, 1) {
+            let command = mqsc::parse(&statement)
+                .map_err(|report| anyhow!("{}: {}", path.display(), report.to_string().trim_end()))?;
+            commands.push((format!("{}, line {}", path.display(), statement.first_line), command));
+        }
+    }
+    Ok(commands)
+}
+
+/// The scripts run at every start, so what an earlier start did is no error.
+pub fn run_scripts(engine: &mut Engine, commands: &[(String, Command)]) -> anyhow::Result<()> {
+    for (place, command) in commands {
+        let report = mqsc::execute(engine, command);
+        match (report.reason, command) {
+            (None, _) => tracing::info!("{place}: {}", report.to_string().trim_end()),
+            (Some(Reason::OBJECT_ALREADY_EXISTS), Command::Define { definition, .. }) => {
+                tracing::info!(
+                    "{place}: {} exists, and is left as it is. Add REPLACE to apply this definition.",
+                    definition.name
+                );
+            }
+            (Some(Reason::UNKNOWN_OBJECT_NAME), Command::Delete { .. } | Command::Display(_)) => {
+                tracing::info!("{place}: {}", report.message)
+            }
+            (Some(_), _) => bail!("{place}: {}", report.to_string().trim_end()),
+        }
+    }
+    Ok(())
+}

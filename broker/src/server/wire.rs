@@ -1,0 +1,41 @@
+//! A connection's socket, and the bytes that have been read from it.
+
+use std::time::Duration;
+
+use bytes::Buf;
+use keelmq_protocol::{Outbound, ReadBuffer};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+
+/// How long a closing connection gets for its last answers, and then for the peer's own close.
+pub const LINGER: Duration = Duration::from_secs(2);
+
+pub trait Socket: AsyncRead + AsyncWrite + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Send> Socket for S {}
+
+pub struct Wire<S> {
+    pub reading: ReadHalf<S>,
+    pub writing: WriteHalf<S>,
+    pub input: ReadBuffer,
+}
+
+impl<S: Socket> Wire<S> {
+    pub fn new(socket: S) -> Self {
+        let (reading, writing) = tokio::io::split(socket);
+        Self { reading, writing, input: ReadBuffer::default() }
+    }
+
+    /// Sends the last frames. Closing with input unread would reset the connection, and the peer
+    /// might then lose them, so the input is drained for a moment.
+    pub async fn close(mut self, mut last: Outbound) {
+        let closing = async {
+            while last.has_remaining() {
+                self.writing.write_buf(&mut last).await?;
+            }
+            self.writing.shutdown().await?;
+            while self.reading.read(&mut [0; 1024]).await? > 0 {}
+            std::io::Result::Ok(())
+        };
+        _ = tokio::time::timeout(LINGER, closing).await;
+    }
+}

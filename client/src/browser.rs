@@ -1,0 +1,105 @@
+//! Reading a queue without changing it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_core::Stream;
+use keelmq_protocol::limits::MAX_BROWSE;
+use keelmq_protocol::{CorrelId, MessageId, Request, Response, Selector};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::link::{Answer, runtime_gone};
+use crate::{Error, Queue, Received};
+
+/// A copy of a message that is still on its queue. It dereferences to [`Received`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Browsed {
+    message: Received,
+    held: bool,
+}
+
+impl Browsed {
+    /// Whether a client had got it, and not yet settled it.
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+}
+
+impl std::ops::Deref for Browsed {
+    type Target = Received;
+
+    fn deref(&self) -> &Received {
+        &self.message
+    }
+}
+
+/// A [`Stream`] of a queue's messages, which ends with the queue. Uncommitted puts are not among them.
+#[derive(Debug)]
+#[must_use = "a browser does nothing until it is read"]
+pub struct Browser {
+    queue: Queue,
+    selector: Selector,
+    /// Where the next page starts. None at the end.
+    cursor: Option<u64>,
+    page: Option<UnboundedReceiver<Answer>>,
+}
+
+impl Browser {
+    pub(crate) fn new(queue: Queue) -> Self {
+        Self { queue, selector: Selector::default(), cursor: Some(0), page: None }
+    }
+
+    /// Shows only the message with this id.
+    pub fn message_id(mut self, id: MessageId) -> Self {
+        self.selector.message_id = Some(id);
+        self
+    }
+
+    /// Shows only messages with this correlation id.
+    pub fn correl_id(mut self, id: impl Into<CorrelId>) -> Self {
+        self.selector.correl_id = Some(id.into());
+        self
+    }
+
+    /// The next message, or None at the end of the queue.
+    pub async fn next_message(&mut self) -> Result<Option<Browsed>, Error> {
+        std::future::poll_fn(|context| self.poll_message(context)).await
+    }
+
+    fn poll_message(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Browsed>, Error>> {
+        loop {
+            let Some(page) = &mut self.page else {
+                let Some(after) = self.cursor.take() else { return Poll::Ready(Ok(None)) };
+                self.selector.correl_id.iter().try_for_each(CorrelId::check)?;
+                let request = Request::Browse {
+                    handle: self.queue.handle.number,
+                    selector: self.selector.clone(),
+                    after,
+                    count: MAX_BROWSE,
+                };
+                self.page = Some(self.queue.link().subscribe(&request)?.1);
+                continue;
+            };
+            let answer = ready!(page.poll_recv(context));
+            if let Some(Ok((Response::Browsed { held, stamp, descriptor }, body))) = answer {
+                return Poll::Ready(Ok(Some(Browsed {
+                    message: Received { stamp, descriptor, body },
+                    held,
+                })));
+            }
+            self.page = None;
+            match answer.ok_or_else(|| Error::Disconnected(runtime_gone()))?? {
+                (Response::BrowseEnd { next }, _) => self.cursor = next,
+                (other, _) => return Poll::Ready(Err(Error::unexpected(&other))),
+            }
+        }
+    }
+}
+
+impl Stream for Browser {
+    type Item = Result<Browsed, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.poll_message(context).map(Result::transpose)
+    }
+}

@@ -1,0 +1,173 @@
+//! One connection, shared by its clones.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_SCRIPT;
+use keelmq_protocol::{
+    Address, MessageId, Outcome, OutputFormat, PutTarget, Reason, Refusal, Request, Response,
+};
+use tokio::sync::OnceCell;
+
+use crate::link::Link;
+use crate::{Error, Message, Queue, Receipt, UnitOfWork};
+
+/// The supplied model of temporary queues.
+pub(crate) const DEFAULT_MODEL: &str = "SYSTEM.DEFAULT.MODEL.QUEUE";
+
+/// A connection to a broker. Clone it freely: the clones share one socket, and do not wait for each other.
+///
+/// The connection closes when the last clone, queue, consumer, delivery and unit of work is dropped.
+#[derive(Clone)]
+pub struct Client(pub(crate) Arc<Owner>);
+
+pub(crate) struct Owner {
+    pub link: Arc<Link>,
+    qmgr: String,
+    /// Numbers handles and units of work.
+    last_name: AtomicU64,
+    pub reply_queue: OnceCell<String>,
+}
+
+fn closed() -> Refusal {
+    Refusal::new(Reason::HCONN_ERROR, "This client was closed. Connect again.")
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.link.with_state(|state| {
+            state.tell(&Request::Goodbye {});
+            state.ended.get_or_insert_with(closed);
+        });
+    }
+}
+
+/// What an MQSC script printed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+#[must_use = "a command that fails is no `Err`: look at `outcome`"]
+pub struct MqscOutput {
+    /// The worst outcome among its commands.
+    pub outcome: Outcome,
+    /// Whole lines.
+    pub text: String,
+}
+
+impl Client {
+    pub(crate) fn new(link: Arc<Link>, qmgr: String) -> Self {
+        Self(Arc::new(Owner { link, qmgr, last_name: AtomicU64::new(0), reply_queue: OnceCell::new() }))
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.0.link
+    }
+
+    pub(crate) fn new_name(&self) -> u64 {
+        self.0.last_name.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// The name of the queue manager.
+    pub fn qmgr(&self) -> &str {
+        &self.0.qmgr
+    }
+
+    /// Opens a queue. Names are case-sensitive. Opening a model makes a new queue from it.
+    pub async fn queue(&self, name: impl Into<Address>) -> Result<Queue, Error> {
+        Queue::open(self, name.into(), None, false).await
+    }
+
+    /// Makes a queue with a unique name, which ends when the returned value and its clones are dropped.
+    pub async fn temporary_queue(&self) -> Result<Queue, Error> {
+        self.queue(DEFAULT_MODEL).await
+    }
+
+    /// Makes a queue from a model. A `*` at the end of `name` becomes a unique ending.
+    pub async fn queue_from_model(&self, model: &str, name: &str) -> Result<Queue, Error> {
+        Queue::open(self, model.into(), Some(name), false).await
+    }
+
+    /// Puts one message without opening its queue first.
+    pub async fn put(
+        &self,
+        queue: impl Into<Address>,
+        message: impl Into<Message>,
+    ) -> Result<MessageId, Error> {
+        self.send(PutTarget::Address(queue.into()), None, message.into()).await?.await
+    }
+
+    /// Waits for room on the connection, and then sends.
+    pub(crate) async fn send(
+        &self,
+        target: PutTarget,
+        unit: Option<u64>,
+        message: Message,
+    ) -> Result<Receipt, Error> {
+        let admitted = self.link().admit(message).await?;
+        let pending = self.link().with_state(|state| admitted.send(state, target, unit))?;
+        Ok(Receipt::new(self.link().session, pending))
+    }
+
+    /// Begins a unit of work. Several may be open at once.
+    pub fn begin(&self) -> UnitOfWork {
+        UnitOfWork::new(self.clone())
+    }
+
+    /// Runs MQSC commands, and goes on after one that fails. Only an administrator may.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> Result<(), keelmq_client::Error> {
+    /// # let broker = keelmq::ScratchBroker::with("");
+    /// # let socket = broker.socket().display();
+    /// let admin = keelmq_client::connect(format!("unix:{socket}")).await?;
+    /// let output = admin.mqsc("DEFINE QLOCAL(ORDERS)\nDISPLAY QLOCAL(ORDERS) CURDEPTH").await?;
+    /// assert_eq!(output.outcome, keelmq_client::Outcome::Done);
+    /// assert!(output.text.contains("CURDEPTH(0)"));
+    /// # Ok(()) }
+    /// ```
+    pub async fn mqsc(&self, script: &str) -> Result<MqscOutput, Error> {
+        self.mqsc_with(script, OutputFormat::Text, 1).await
+    }
+
+    /// As [`Self::mqsc`], in a chosen format. Errors count the script's lines from `first_line`.
+    pub async fn mqsc_with(
+        &self,
+        script: &str,
+        format: OutputFormat,
+        first_line: u32,
+    ) -> Result<MqscOutput, Error> {
+        if script.len() > MAX_SCRIPT as usize {
+            let text = format!(
+                "The script has {} bytes, and one call takes {MAX_SCRIPT}. Send it in several.",
+                script.len()
+            );
+            return Err(Refusal::new(Reason::LIMIT_REACHED, text).into());
+        }
+        let (request, body) =
+            (Request::Command { format, first_line }, Bytes::copy_from_slice(script.as_bytes()));
+        match self.link().with_state(|state| state.ask(&request, body, None))?.await? {
+            (Response::Output { outcome }, text) => {
+                Ok(MqscOutput { outcome, text: String::from_utf8_lossy(&text).into_owned() })
+            }
+            (other, _) => Err(Error::unexpected(&other)),
+        }
+    }
+
+    /// Closes the connection for every clone, once the broker has answered all that was sent.
+    /// Open units of work roll back, and held messages return to their queues.
+    pub async fn close(&self) -> Result<(), Error> {
+        let mut goodbye = self.link().with_state(|state| {
+            let goodbye = state.ask(&Request::Goodbye {}, Bytes::new(), None);
+            state.ended.get_or_insert_with(closed);
+            goodbye
+        })?;
+        goodbye.done().await
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").field("qmgr", &self.0.qmgr).finish_non_exhaustive()
+    }
+}

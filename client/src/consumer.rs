@@ -1,0 +1,108 @@
+//! Messages that the broker pushes, against credit.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_core::Stream;
+use keelmq_protocol::limits::MAX_CREDIT;
+use keelmq_protocol::{Request, Response};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::link::{Answer, runtime_gone};
+use crate::{Delivery, Error, Queue, Received};
+
+const PREFETCH_BYTES: u64 = 16 << 20;
+
+/// A [`Stream`] of deliveries. Consumers of one queue take turns.
+///
+/// The stream ends after its first error. Dropping it returns the messages that it had fetched and
+/// not yet yielded, with their backout counts unchanged.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> Result<(), keelmq_client::Error> {
+/// use futures_util::{StreamExt, TryStreamExt};
+/// # let broker = keelmq::ScratchBroker::with("DEFINE QLOCAL(ORDERS)");
+/// # let orders = keelmq_client::connect(broker.address()).await?.queue("ORDERS").await?;
+/// # for _ in 0..20 { orders.put("order").await?; }
+///
+/// orders.consume().await?.take(20).try_for_each_concurrent(8, async |order| order.ack().await).await?;
+/// # assert!(orders.get().await?.is_none());
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct Consumer {
+    queue: Queue,
+    number: u64,
+    /// Credit bounds what this holds.
+    answers: UnboundedReceiver<Answer>,
+    prefetch: u32,
+    /// What the application has taken since credit was last given.
+    taken: (u32, u64),
+    seen_through: u64,
+    failure: Option<Error>,
+}
+
+impl Consumer {
+    pub(crate) async fn start(queue: Queue, prefetch: u32) -> Result<Self, Error> {
+        let prefetch = prefetch.clamp(1, MAX_CREDIT);
+        let request =
+            Request::Consume { handle: queue.handle.number, messages: prefetch, bytes: PREFETCH_BYTES };
+        let (number, answers) = queue.link().subscribe(&request)?;
+        let mut consumer =
+            Self { queue, number, answers, prefetch, taken: (0, 0), seen_through: 0, failure: None };
+        match consumer.answers.recv().await.ok_or_else(|| Error::Disconnected(runtime_gone()))?? {
+            (Response::Done {}, _) => Ok(consumer),
+            (other, _) => Err(Error::unexpected(&other)),
+        }
+    }
+
+    /// Waits for the next message. After an error, every call returns that error.
+    pub async fn receive(&mut self) -> Result<Delivery, Error> {
+        std::future::poll_fn(|context| self.poll_receive(context)).await
+    }
+
+    fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<Result<Delivery, Error>> {
+        if let Some(failure) = &self.failure {
+            return Poll::Ready(Err(failure.clone()));
+        }
+        let (messages, bytes) = self.taken;
+        if messages >= self.prefetch.div_ceil(2) || bytes >= PREFETCH_BYTES / 2 {
+            self.queue.link().tell(&Request::Credit { consumer: self.number, messages, bytes });
+            self.taken = (0, 0);
+        }
+        let answer = ready!(self.answers.poll_recv(context));
+        // The broker has given what is left in the buffer to other consumers.
+        let ended = self.answers.is_closed().then(|| self.queue.link().state.lock().ended.clone()).flatten();
+        let failure = match (answer, ended) {
+            (_, Some(why)) => Error::Disconnected(why),
+            (Some(Ok((Response::Delivery { delivery, stamp, descriptor }, body))), _) => {
+                self.taken = (self.taken.0 + 1, self.taken.1 + body.len() as u64);
+                self.seen_through = delivery;
+                return Poll::Ready(Ok(Delivery::new(
+                    self.queue.client().clone(),
+                    delivery,
+                    Received { stamp, descriptor, body },
+                )));
+            }
+            (Some(Ok((other, _))), _) => Error::unexpected(&other),
+            (Some(Err(error)), _) => error,
+            (None, _) => Error::Disconnected(runtime_gone()),
+        };
+        Poll::Ready(Err(self.failure.insert(failure).clone()))
+    }
+}
+
+impl Stream for Consumer {
+    type Item = Result<Delivery, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.failure.is_some() { Poll::Ready(None) } else { self.poll_receive(context).map(Some) }
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.queue.link().cancel(self.number, self.seen_through);
+    }
+}

@@ -1,0 +1,219 @@
+//! Messages, as they are sent and as they arrive.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_BODY;
+use keelmq_protocol::{
+    Address, CorrelId, Descriptor, MessageId, Persistence, PutOptions, Reason, Refusal, Stamp,
+};
+
+/// A message to put. Text and bytes convert to one, so `queue.put("hello")` works.
+///
+/// ```
+/// # use std::time::Duration;
+/// let order = keelmq_client::Message::new(r#"{"order":17}"#)
+///     .content_type("application/json")
+///     .correl_id("order-17")
+///     .property("region", "eu")
+///     .priority(7)
+///     .expiry(Duration::from_secs(60));
+/// ```
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Message {
+    pub(crate) body: Bytes,
+    pub(crate) options: PutOptions,
+    pub(crate) descriptor: Descriptor,
+}
+
+impl Message {
+    /// A persistent message, with the queue's default priority and no expiry.
+    pub fn new(body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..Self::default() }
+    }
+
+    /// Replaces the body, so that one message can serve as a pattern for many.
+    pub fn with_body(mut self, body: impl Into<Bytes>) -> Self {
+        self.body = body.into();
+        self
+    }
+
+    /// From 0 to 9. The highest is delivered first.
+    pub fn priority(mut self, priority: u8) -> Self {
+        self.options.priority = Some(priority);
+        self
+    }
+
+    /// The put does not wait for the disk, and the message does not survive a restart of the broker.
+    pub fn non_persistent(self) -> Self {
+        self.persistence(Persistence::NonPersistent)
+    }
+
+    /// Says whether the message survives a restart, or leaves that to the queue's DEFPSIST.
+    pub fn persistence(mut self, persistence: Persistence) -> Self {
+        self.options.persistence = persistence;
+        self
+    }
+
+    /// The broker discards the message if nobody has got it this long after the put.
+    pub fn expiry(mut self, after: Duration) -> Self {
+        self.options.expiry_ms = Some(whole_millis(after));
+        self
+    }
+
+    /// What a get can match: a message id, or up to 128 bytes of text.
+    pub fn correl_id(mut self, correl_id: impl Into<CorrelId>) -> Self {
+        self.descriptor.correl_id = Some(correl_id.into());
+        self
+    }
+
+    /// The queue for the answer.
+    pub fn reply_to(mut self, queue: impl Into<Address>) -> Self {
+        self.descriptor.reply_to = Some(queue.into());
+        self
+    }
+
+    /// The body's media type.
+    pub fn content_type(mut self, content_type: impl Into<String>) -> Self {
+        self.descriptor.content_type = Some(content_type.into());
+        self
+    }
+
+    /// Sets one property. Together they may take 32 KiB.
+    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.descriptor.properties.insert(name.into(), value.into());
+        self
+    }
+
+    /// Refuses what no frame could carry.
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        if self.body.len() > MAX_BODY as usize {
+            let text = format!(
+                "The body has {} bytes, and no queue manager takes more than {MAX_BODY}. Split it, or send its location.",
+                self.body.len()
+            );
+            return Err(Refusal::new(Reason::MSG_TOO_BIG_FOR_Q_MGR, text));
+        }
+        self.descriptor.check()
+    }
+}
+
+/// Rounds up, so that a short time never becomes none.
+pub(crate) fn whole_millis(time: Duration) -> u64 {
+    time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+}
+
+impl From<&str> for Message {
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl From<&[u8]> for Message {
+    fn from(bytes: &[u8]) -> Self {
+        Self::new(Bytes::copy_from_slice(bytes))
+    }
+}
+
+impl From<String> for Message {
+    fn from(text: String) -> Self {
+        Self::new(text)
+    }
+}
+
+impl From<Vec<u8>> for Message {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::new(bytes)
+    }
+}
+
+impl From<Bytes> for Message {
+    fn from(bytes: Bytes) -> Self {
+        Self::new(bytes)
+    }
+}
+
+/// A message from the broker. A clone shares the body.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Received {
+    pub(crate) stamp: Stamp,
+    pub(crate) descriptor: Descriptor,
+    pub(crate) body: Bytes,
+}
+
+impl Received {
+    /// The id that its put returned.
+    pub fn id(&self) -> MessageId {
+        self.stamp.id
+    }
+
+    /// The body, byte for byte.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// Whether it survives a restart of the broker.
+    pub fn is_persistent(&self) -> bool {
+        self.stamp.persistent
+    }
+
+    /// From 0 to 9.
+    pub fn priority(&self) -> u8 {
+        self.stamp.priority
+    }
+
+    /// How often it was got before, and rolled back. It stops at 65,535.
+    pub fn backout_count(&self) -> u32 {
+        self.stamp.backout_count
+    }
+
+    /// When it was put, by the broker's clock.
+    pub fn put_time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.stamp.put_time)
+    }
+
+    /// When it expires, by the broker's clock.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.stamp.expires_at.map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros))
+    }
+
+    /// Who put it, if the broker could identify the client.
+    pub fn user(&self) -> Option<&str> {
+        Some(&*self.stamp.user).filter(|user| !user.is_empty())
+    }
+
+    /// The correlation id.
+    pub fn correl_id(&self) -> Option<&CorrelId> {
+        self.descriptor.correl_id.as_ref()
+    }
+
+    /// Where the sender wants the answer.
+    pub fn reply_to(&self) -> Option<&Address> {
+        self.descriptor.reply_to.as_ref()
+    }
+
+    /// The body's media type.
+    pub fn content_type(&self) -> Option<&str> {
+        self.descriptor.content_type.as_deref()
+    }
+
+    /// One property.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.descriptor.properties.get(name).map(String::as_str)
+    }
+
+    /// All properties.
+    pub fn properties(&self) -> &BTreeMap<String, String> {
+        &self.descriptor.properties
+    }
+
+    /// The address of the answer, and the answer with this message's id as its correlation id.
+    pub(crate) fn address_reply(&self, mut reply: Message) -> Result<(Address, Message), Refusal> {
+        let text = || format!("Message {} names no reply-to queue, so it cannot be answered.", self.id());
+        let address = self.reply_to().ok_or_else(|| Refusal::new(Reason::MISSING_REPLY_TO_Q, text()))?;
+        reply.descriptor.correl_id.get_or_insert(self.id().into());
+        Ok((address.clone(), reply))
+    }
+}

@@ -1,0 +1,188 @@
+//! An open queue, and single puts and gets.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelmq_protocol::{Address, CorrelId, MessageId, PutTarget, Reason, Request, Response, Selector};
+
+use crate::link::Link;
+use crate::message::whole_millis;
+use crate::{Browser, Client, Consumer, Delivery, Error, Message, Producer, Received};
+
+/// An open queue. Clones share one handle, which closes when the last is dropped.
+#[derive(Debug, Clone)]
+pub struct Queue {
+    pub(crate) handle: Arc<Handle>,
+    address: Arc<Address>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Handle {
+    pub client: Client,
+    pub number: u32,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.client.link().tell(&Request::Close { handle: self.number });
+    }
+}
+
+impl Queue {
+    pub(crate) async fn open(
+        client: &Client,
+        mut address: Address,
+        dynamic_name: Option<&str>,
+        producer: bool,
+    ) -> Result<Self, Error> {
+        address.check()?;
+        dynamic_name
+            .map_or(Ok(()), |name| Address { queue: name.replacen('*', "0", 1), qmgr: None }.check())?;
+        // The handle exists before the answer does, so that dropping this future closes it.
+        let handle = Arc::new(Handle { client: client.clone(), number: client.new_name() as u32 });
+        let request = Request::Open {
+            handle: handle.number,
+            address: address.clone(),
+            dynamic_name: dynamic_name.map(str::to_owned),
+            producer,
+        };
+        match client.link().ask(&request)?.await? {
+            (Response::Opened { name }, _) => address.queue = name,
+            (other, _) => return Err(Error::unexpected(&other)),
+        }
+        Ok(Self { handle, address: Arc::new(address) })
+    }
+
+    /// The name that was opened, or that of the queue made from a model.
+    pub fn name(&self) -> &str {
+        &self.address.queue
+    }
+
+    /// The connection that it is open on.
+    pub fn client(&self) -> &Client {
+        &self.handle.client
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        self.client().link()
+    }
+
+    pub(crate) fn target(&self, after: Option<u64>) -> PutTarget {
+        PutTarget::Handle { handle: self.handle.number, after }
+    }
+
+    /// Puts a message. A persistent one is on the broker's disk when this returns.
+    pub async fn put(&self, message: impl Into<Message>) -> Result<MessageId, Error> {
+        self.client().send(self.target(None), None, message.into()).await?.await
+    }
+
+    /// Opens a handle for pipelined puts that keep their order.
+    pub async fn producer(&self) -> Result<Producer, Error> {
+        Ok(Producer::new(Self::open(self.client(), (*self.address).clone(), None, true).await?))
+    }
+
+    /// Takes one message, or None if there is none. Add a wait or a match before awaiting it.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> Result<(), keelmq_client::Error> {
+    /// # use {std::time::Duration, keelmq_client::Message};
+    /// # let broker = keelmq::ScratchBroker::with("DEFINE QLOCAL(ORDERS)");
+    /// # let orders = keelmq_client::connect(broker.address()).await?.queue("ORDERS").await?;
+    /// orders.put(Message::new("paid").correl_id("order-17")).await?;
+    /// let paid = orders.get().correl_id("order-17").wait(Duration::from_secs(5)).await?;
+    /// paid.expect("it was put").ack().await?;
+    /// assert!(orders.get().await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    pub fn get(&self) -> Get {
+        Get { queue: self.clone(), selector: Selector::default(), wait: Duration::ZERO }
+    }
+
+    /// Starts a consumer that holds up to 32 messages ready.
+    pub async fn consume(&self) -> Result<Consumer, Error> {
+        self.consume_with_prefetch(32).await
+    }
+
+    /// Starts a consumer that holds up to `prefetch` messages ready, from 1 to 65,536, and about 16 MiB.
+    ///
+    /// More is faster. With 1, a message is fetched only when it is asked for, which shares slow work evenly.
+    pub async fn consume_with_prefetch(&self, prefetch: u32) -> Result<Consumer, Error> {
+        Consumer::start(self.clone(), prefetch).await
+    }
+
+    /// Reads the messages in their order of delivery, and leaves them on the queue.
+    pub fn browse(&self) -> Browser {
+        Browser::new(self.clone())
+    }
+}
+
+/// A get that is not yet sent. Await it for a `Result<Option<Delivery>, Error>`.
+#[derive(Debug, Clone)]
+#[must_use = "a get does nothing until it is awaited"]
+pub struct Get {
+    pub(crate) queue: Queue,
+    selector: Selector,
+    wait: Duration,
+}
+
+impl Get {
+    /// Waits so long for a message. [`Duration::MAX`] waits for ever.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// Takes only the message with this id.
+    pub fn message_id(mut self, id: MessageId) -> Self {
+        self.selector.message_id = Some(id);
+        self
+    }
+
+    /// Takes only a message with this correlation id.
+    pub fn correl_id(mut self, id: impl Into<CorrelId>) -> Self {
+        self.selector.correl_id = Some(id.into());
+        self
+    }
+
+    async fn send(self) -> Result<Option<Delivery>, Error> {
+        let Self { queue, selector, wait } = self;
+        selector.correl_id.iter().try_for_each(CorrelId::check)?;
+        let wait_ms = Some(whole_millis(wait)).filter(|ms| *ms < u64::MAX);
+        let pending = queue.link().ask(&Request::Get { handle: queue.handle.number, selector, wait_ms })?;
+        let mut unless_answered = CancelOnDrop { link: queue.link(), request: Some(pending.number) };
+        let answer = pending.await;
+        unless_answered.request = None;
+        match answer {
+            Ok((Response::Delivery { delivery, stamp, descriptor }, body)) => Ok(Some(Delivery::new(
+                queue.client().clone(),
+                delivery,
+                Received { stamp, descriptor, body },
+            ))),
+            Ok((other, _)) => Err(Error::unexpected(&other)),
+            Err(error) if error.reason() == Reason::NO_MSG_AVAILABLE => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl IntoFuture for Get {
+    type Output = Result<Option<Delivery>, Error>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.send())
+    }
+}
+
+struct CancelOnDrop<'a> {
+    link: &'a Link,
+    request: Option<u64>,
+}
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        self.request.into_iter().for_each(|request| self.link.cancel(request, 0));
+    }
+}

@@ -1,0 +1,101 @@
+//! Request and reply in one call.
+//!
+//! A client has one temporary reply queue, made at its first request. The driver consumes it, and
+//! discards a reply that comes too late, so that such replies never fill the queue.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use keelmq_protocol::{MessageId, Request, Response};
+use tokio::sync::oneshot;
+
+use crate::client::DEFAULT_MODEL;
+use crate::link::{Link, Waiter, runtime_gone};
+use crate::{Client, Error, Message, Queue, Received};
+
+const REPLY_CREDIT: (u32, u64) = (1024, 16 << 20);
+
+impl Queue {
+    /// Puts a request, and waits for the reply whose correlation id is the request's id.
+    ///
+    /// The reply travels through a temporary queue, so it is not persistent.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> Result<(), keelmq_client::Error> {
+    /// # use std::time::Duration;
+    /// # let broker = keelmq::ScratchBroker::with("DEFINE QLOCAL(PRICES)");
+    /// # let prices = keelmq_client::connect(broker.address()).await?.queue("PRICES").await?;
+    /// let mut service = prices.consume().await?;
+    /// tokio::spawn(async move {
+    ///     let question = service.receive().await?;
+    ///     question.reply("42").await?;
+    ///     question.ack().await
+    /// });
+    ///
+    /// let answer = prices.request("item 7", Duration::from_secs(5)).await?;
+    /// assert_eq!(answer.body(), "42");
+    /// # Ok(()) }
+    /// ```
+    pub async fn request(&self, message: impl Into<Message>, timeout: Duration) -> Result<Received, Error> {
+        let (client, link) = (self.client(), self.link());
+        let reply_queue = client.0.reply_queue.get_or_try_init(|| make_reply_queue(client)).await?;
+        let admitted = link.admit(message.into().reply_to(reply_queue)).await?;
+        let (requester, reply) = oneshot::channel();
+        let (mut stored, _forgets) = link.with_state(|state| {
+            let stored = admitted.send(state, self.target(None), None)?;
+            let id = MessageId::new(link.session, stored.number);
+            state.requesters.insert(id, requester);
+            Ok::<_, Error>((stored, ForgetOnDrop { link, id }))
+        })?;
+        stored.done().await?;
+        match tokio::time::timeout(timeout, reply).await {
+            Ok(reply) => reply.map_err(|_| {
+                Error::OutcomeUnknown(link.state.lock().ended.clone().unwrap_or_else(runtime_gone))
+            }),
+            Err(_) => Err(Error::NoReply(timeout)),
+        }
+    }
+}
+
+/// Its handle stays open until the connection ends. A [`Queue`] would keep the client alive for ever.
+async fn make_reply_queue(client: &Client) -> Result<String, Error> {
+    let (link, handle) = (client.link(), client.new_name() as u32);
+    let mut unless_made = CloseOnDrop { link, handle: Some(handle) };
+    let open = Request::Open {
+        handle,
+        address: DEFAULT_MODEL.into(),
+        dynamic_name: Some("REPLY.*".into()),
+        producer: false,
+    };
+    let name = match link.ask(&open)?.await? {
+        (Response::Opened { name }, _) => name,
+        (other, _) => return Err(Error::unexpected(&other)),
+    };
+    let consume = Request::Consume { handle, messages: REPLY_CREDIT.0, bytes: REPLY_CREDIT.1 };
+    link.with_state(|state| state.send(&consume, Bytes::new(), Waiter::Replies))?;
+    unless_made.handle = None;
+    Ok(name)
+}
+
+struct CloseOnDrop<'a> {
+    link: &'a Link,
+    handle: Option<u32>,
+}
+
+impl Drop for CloseOnDrop<'_> {
+    fn drop(&mut self) {
+        self.handle.into_iter().for_each(|handle| self.link.tell(&Request::Close { handle }));
+    }
+}
+
+struct ForgetOnDrop<'a> {
+    link: &'a Link,
+    id: MessageId,
+}
+
+impl Drop for ForgetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.link.state.lock().requesters.remove(&self.id);
+    }
+}
