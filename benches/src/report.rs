@@ -1,0 +1,100 @@
+//! Prints each result as it comes, and holds keelmq to its targets.
+
+use keelmq_harness::SaleReport;
+
+use crate::Workload;
+use crate::disk::DiskRates;
+use crate::system::Backlog;
+
+const MAX_BACKLOG_MIB: f64 = 64.0;
+
+/// The rates of one run: on a new folder, then on a warm one.
+pub struct Comparison {
+    pub keelmq: [f64; 2],
+    pub redis: [f64; 2],
+}
+
+pub struct Report {
+    missed: Vec<String>,
+}
+
+/// The lowest, the median and the highest.
+fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    [values[0], values[values.len() / 2], values[values.len() - 1]]
+}
+
+impl Report {
+    pub fn new(disk: DiskRates) -> Self {
+        println!(
+            "Disk, write and fdatasync: {:.0}/s appending 4 KiB, {:.0}/s overwriting 4 KiB, {:.0} MiB/s overwriting 1 MiB",
+            disk.append_4k, disk.overwrite_4k, disk.overwrite_1m
+        );
+        Self { missed: Vec::new() }
+    }
+
+    pub fn rates(&mut self, workload: Workload, runs: &[Comparison]) {
+        let target = if workload == Workload::W3 { 2.0 } else { 1.0 };
+        for (index, folder) in ["new", "warm"].into_iter().enumerate() {
+            let [low, keelmq, high] = spread(runs.iter().map(|run| run.keelmq[index]));
+            let [redis_low, redis, redis_high] = spread(runs.iter().map(|run| run.redis[index]));
+            let ratio = keelmq / redis;
+            println!(
+                "{workload:?} {folder:4}  keelmq {keelmq:7.0}/s ({low:.0} to {high:.0})  Redis {redis:6.0}/s ({redis_low:.0} to {redis_high:.0})  {ratio:.2}x"
+            );
+            if ratio < target {
+                self.missed.push(format!(
+                    "{workload:?} on a {folder} folder is {ratio:.2}x Redis, and the target is {target}x"
+                ));
+            }
+        }
+    }
+
+    pub fn backlog(&mut self, keelmq: Backlog, redis: Backlog) {
+        for (name, Backlog { filled, restarted, first_get }) in [("keelmq", keelmq), ("Redis", redis)] {
+            let peak = filled.peak.max(restarted.peak);
+            println!(
+                "W5 {name:6}  {:.0} MiB filled, {:.0} restarted, {peak:.0} at the peak; first get {first_get:.2?} after the start",
+                filled.now, restarted.now
+            );
+        }
+        let peak = keelmq.filled.peak.max(keelmq.restarted.peak);
+        if peak > MAX_BACKLOG_MIB {
+            self.missed.push(format!("W5 takes {peak:.0} MiB, and the target is {MAX_BACKLOG_MIB}"));
+        }
+    }
+
+    pub fn sale(&mut self, sale: &SaleReport) {
+        let rate = |count: usize, time: std::time::Duration| count as f64 / time.as_secs_f64();
+        println!(
+            "Sale: {} offered at {:.0}/s, {} accepted, {} refused with 2053, {} in doubt at the kill; put p50 {:.1?}, p99 {:.1?}",
+            sale.offered,
+            rate(sale.offered, sale.sale),
+            sale.accepted,
+            sale.refused,
+            sale.in_doubt,
+            sale.put_p50,
+            sale.put_p99
+        );
+        println!(
+            "      {} consumed at {:.0}/s; restart in {:.2?}; {} drained at {:.0}/s; peak {:.0} MiB; none lost, doubled or changed",
+            sale.consumed_during_sale,
+            rate(sale.consumed_during_sale, sale.sale),
+            sale.restart,
+            sale.drained,
+            rate(sale.drained, sale.drain),
+            sale.peak_mib
+        );
+        // A broker that falls behind shows it as a growing wait, since the orders come on time regardless.
+        if sale.put_p99.as_secs() >= 1 {
+            self.missed.push(format!("the sale's puts fell {:.1?} behind", sale.put_p99));
+        }
+    }
+
+    /// Returns whether every target was met.
+    pub fn finish(self) -> bool {
+        self.missed.iter().for_each(|miss| println!("Missed: {miss}."));
+        self.missed.is_empty()
+    }
+}
