@@ -1,0 +1,168 @@
+//! The whole broker in this process, on a disk that stalls, fails, fills and loses power.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use keelmq::{Broker, Config};
+use keelmq_client::{Client, Error, Message, Reason};
+use keelmq_storage::SegmentSize;
+use keelmq_storage::disk::{Disk, FakeDisk};
+
+use crate::crashes::{QUEUES, Shared, start_load, work_for};
+use crate::support::*;
+
+struct Faulty {
+    broker: Broker,
+    client: Client,
+    _folder: tempfile::TempDir,
+}
+
+async fn start(disk: &FakeDisk, mqsc: &str) -> Faulty {
+    let folder = tempfile::tempdir().unwrap();
+    let mut config = Config::new(folder.path());
+    config.disk = Some(Arc::new(disk.clone()));
+    config.segment_size = Some(SegmentSize::MIN);
+    let broker = Broker::start(config).unwrap();
+    let client = keelmq_client::connect(format!("unix:{}", broker.socket().display())).await.unwrap();
+    assert_eq!(client.mqsc(mqsc).await.unwrap().outcome, keelmq_client::Outcome::Done);
+    Faulty { broker, client, _folder: folder }
+}
+
+/// Lets the disk go on even if the test fails, or the broker could never stop.
+struct Stall<'a>(&'a FakeDisk);
+
+impl Drop for Stall<'_> {
+    fn drop(&mut self) {
+        self.0.hold_syncs(false);
+    }
+}
+
+#[tokio::test]
+async fn no_answer_or_delivery_leaves_before_its_sync() {
+    let disk = FakeDisk::default();
+    let Faulty { client, broker: _broker, _folder } =
+        start(&disk, "DEF QL(Q)\nDEF QL(OLD)\nDEF QL(LIGHT)").await;
+    let [queue, old, light] =
+        [client.queue("Q").await, client.queue("OLD").await, client.queue("LIGHT").await].map(Result::unwrap);
+    put_all(&old, ["to ack", "to back out"]).await;
+    let (to_ack, to_back_out) = (take(&old).await, take(&old).await);
+    let mut unit = client.begin();
+    unit.put(&queue, "in a unit").await.unwrap();
+    queue.put(Message::new("pushes the unit's put to disk").correl_id("aside")).await.unwrap();
+    queue.get().correl_id("aside").await.unwrap().unwrap().ack().await.unwrap();
+
+    disk.hold_syncs(true);
+    let stall = Stall(&disk);
+    let mut calls = [
+        ("commit", unit.commit().boxed()),
+        ("delivery of a committed put", take(&queue).map(|_| Ok(())).boxed()),
+        ("put", queue.put("plain").map(|put| put.map(drop)).boxed()),
+        ("ack", to_ack.ack().boxed()),
+        ("backout", to_back_out.backout().boxed()),
+        ("delivery after a backout", take(&old).map(|_| Ok(())).boxed()),
+        ("browse", bodies(&queue).map(|_| Ok(())).boxed()),
+        ("display", client.mqsc("DISPLAY QLOCAL(Q)").map(|output| output.map(drop)).boxed()),
+    ];
+    for _ in 0..20 {
+        for (name, call) in &mut calls {
+            assert!(call.now_or_never().is_none(), "the {name} was answered before its sync");
+        }
+        // The broker has handled all of the above once it answers these, which need no disk.
+        light.put(Message::new("x").non_persistent()).await.unwrap();
+        take(&light).await.ack().await.unwrap();
+    }
+    drop(stall);
+    futures_util::future::try_join_all(calls.map(|(_, call)| call)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_power_cut_under_load_keeps_all_that_was_confirmed() {
+    let (mut disk, books) = (FakeDisk::default(), Shared::default());
+    drop(start(&disk, QUEUES).await);
+    for seed in 0..15 {
+        let running = start(&disk, "").await;
+        let load = start_load(&running.broker.address().to_string(), &books).await;
+        work_for(300, &books).await;
+        // The disk dies at some step, and the broker with it.
+        disk.die_after(Some(seed * 7 % 40));
+        load.join_all().await;
+        assert!(running.broker.stop().is_err());
+        disk = if seed % 3 == 0 { disk.synced_only() } else { disk.after_power_cut(seed) };
+        let books = books.lock().unwrap().clone();
+        books.audit(&books, &start(&disk.synced_only(), "").await.client).await;
+    }
+}
+
+#[tokio::test]
+async fn a_failed_sync_stops_the_broker_and_confirms_nothing_more() {
+    let disk = FakeDisk::default();
+    let Faulty { broker, client, _folder } = start(&disk, "DEFINE QLOCAL(Q)").await;
+    client.put("Q", "safe").await.unwrap();
+    disk.hold_syncs(true);
+    let mut put = Box::pin(client.put("Q", "in doubt"));
+    assert!((&mut put).now_or_never().is_none());
+    let held = disk.clone();
+    tokio::task::spawn_blocking(move || held.wait_for_held_sync()).await.unwrap();
+    disk.fail_next_sync();
+    disk.hold_syncs(false);
+    // The keeper may have been the one to meet the failure, after the put was synced.
+    let confirmed = match put.await {
+        Err(Error::OutcomeUnknown(_) | Error::Disconnected(_)) => 1,
+        other => other.map(|_| 2).unwrap(),
+    };
+    broker.stop_token().cancelled().await;
+    assert!(format!("{:#}", broker.stop().unwrap_err()).contains("failed a sync"));
+    let after = start(&disk.synced_only(), "").await;
+    assert_eq!(
+        bodies(&after.client.queue("Q").await.unwrap()).await[..confirmed],
+        ["safe", "in doubt"][..confirmed]
+    );
+}
+
+#[tokio::test]
+async fn a_full_disk_refuses_puts_and_lets_the_queue_drain() {
+    let disk = FakeDisk::default();
+    disk.set_capacity(Some(12 << 20));
+    let running = start(&disk, "DEFINE QLOCAL(Q)").await;
+    let mut stored = 0;
+    let refused = loop {
+        match running.client.put("Q", vec![1; 50_000]).await {
+            Ok(_) => stored += 1,
+            refused => break refused,
+        }
+    };
+    assert_refused(refused, Reason::Q_SPACE_NOT_AVAILABLE, &["disk is full"]);
+    drop(running);
+
+    let running = start(&disk, "").await;
+    let queue = running.client.queue("Q").await.unwrap();
+    for _ in 0..stored {
+        take(&queue).await.ack().await.unwrap();
+    }
+    eventually("puts resume", async || queue.put("again").await.is_ok()).await;
+    assert!(stored > 100);
+}
+
+#[tokio::test]
+async fn a_damaged_body_is_set_aside_and_the_others_are_delivered() {
+    let disk = FakeDisk::default();
+    let running = start(&disk, "DEFINE QLOCAL(Q)").await;
+    put_all(&running.client.queue("Q").await.unwrap(), ["first ROTS", "second", "third ROTS", "fourth"])
+        .await;
+    drop(running);
+    let segment = disk.map("0000000001.seg").unwrap();
+    let rotting = segment.windows(4).enumerate().filter(|(_, bytes)| bytes == b"ROTS");
+    rotting.for_each(|(offset, _)| disk.flip_bit("0000000001.seg", offset));
+
+    let running = start(&disk, "").await;
+    let queue = running.client.queue("Q").await.unwrap();
+    assert_refused(queue.get().await, Reason::MESSAGE_DAMAGED, &["QLOCAL(Q)"]);
+    let mut consumer = queue.consume_with_prefetch(1).await.unwrap();
+    for body in ["second", "fourth"] {
+        let delivery = consumer.receive().await.unwrap();
+        assert_eq!(delivery.body(), body);
+        delivery.ack().await.unwrap();
+    }
+    let shown = command(&running.client, "DISPLAY QLOCAL(Q)").await;
+    assert_eq!((&shown["objects"][0]["damaged"], &shown["objects"][0]["curdepth"]), (&2.into(), &2.into()));
+}

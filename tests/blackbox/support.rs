@@ -1,0 +1,202 @@
+//! What the tests share.
+
+use std::fmt::Debug;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::TryStreamExt;
+use keelmq_client::{Client, Delivery, Error, OutputFormat, Queue, Reason};
+use keelmq_harness::BrokerProcess;
+use keelmq_protocol::{Decoder, MAGIC, Outbound, Piece, Request, Response};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_util::codec::Decoder as _;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_keelmq");
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Small segments make a short test roll, compact and recycle them.
+pub fn start_with(arguments: &[&str]) -> anyhow::Result<BrokerProcess> {
+    BrokerProcess::start(
+        Path::new(BINARY),
+        &std::env::temp_dir(),
+        &[&["--segment-size", "1MB"], arguments].concat(),
+    )
+}
+
+pub async fn broker(mqsc: &str) -> BrokerProcess {
+    let broker = start_with(&[]).unwrap();
+    broker.mqsc(mqsc).await.unwrap();
+    broker
+}
+
+/// Opens a queue on a connection of its own.
+pub async fn open(broker: &BrokerProcess, name: &str) -> Queue {
+    broker.connect().await.unwrap().queue(name).await.unwrap()
+}
+
+pub async fn put_all(queue: &Queue, bodies: impl IntoIterator<Item = impl Into<keelmq_client::Message>>) {
+    let (mut producer, mut receipts) = (queue.producer().await.unwrap(), Vec::new());
+    for body in bodies {
+        receipts.push(producer.send(body).await.unwrap());
+    }
+    futures_util::future::try_join_all(receipts).await.unwrap();
+}
+
+pub async fn take(queue: &Queue) -> Delivery {
+    queue.get().wait(PATIENCE).await.unwrap().expect("a message comes")
+}
+
+pub fn text(body: &Bytes) -> String {
+    String::from_utf8(body.to_vec()).unwrap()
+}
+
+pub async fn bodies(queue: &Queue) -> Vec<String> {
+    queue.browse().map_ok(|message| text(message.body())).try_collect().await.unwrap()
+}
+
+pub async fn backout_counts(queue: &Queue) -> Vec<u32> {
+    queue.browse().map_ok(|message| message.backout_count()).try_collect().await.unwrap()
+}
+
+/// Checks the reason, and that the text has each of `says`.
+#[track_caller]
+pub fn assert_refused(result: Result<impl Debug, Error>, reason: Reason, says: &[&str]) {
+    let error = result.unwrap_err();
+    assert_eq!(error.reason(), reason, "{error}");
+    assert!(says.iter().all(|part| error.to_string().contains(part)), "{error}");
+}
+
+pub async fn admin(broker: &BrokerProcess) -> Client {
+    keelmq_client::connect(broker.socket()).await.unwrap()
+}
+
+/// The answer to one command.
+pub async fn command(admin: &Client, command: &str) -> serde_json::Value {
+    serde_json::from_str(&admin.mqsc_with(command, OutputFormat::Json, 1).await.unwrap().text).unwrap()
+}
+
+/// A numeric attribute of a local queue.
+pub async fn figure(broker: &BrokerProcess, queue: &str, attribute: &str) -> u64 {
+    let answer = command(&admin(broker).await, &format!("DISPLAY QLOCAL({queue}) ALL")).await;
+    answer["objects"][0][attribute].as_u64().unwrap_or_else(|| panic!("{answer}"))
+}
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !holds().await {
+        assert!(started.elapsed() < PATIENCE, "it never came true that {what}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+pub async fn until_figure(broker: &BrokerProcess, queue: &str, attribute: &str, value: u64) {
+    eventually(&format!("{queue} has {attribute} {value}"), async || {
+        figure(broker, queue, attribute).await == value
+    })
+    .await;
+}
+
+/// How a run of the binary ended.
+#[derive(Debug)]
+pub struct Run {
+    pub status: i32,
+    pub out: String,
+    pub err: String,
+}
+
+pub fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Run {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut stdin, input) = (child.stdin.take().unwrap(), input.as_ref().to_vec());
+    // A command that stops early leaves its input unread.
+    std::thread::spawn(move || stdin.write_all(&input));
+    let output = child.wait_with_output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Run { status: output.status.code().unwrap(), out, err }
+}
+
+pub fn keelmq(broker: &BrokerProcess, arguments: &[&str], input: impl AsRef<[u8]>) -> Run {
+    run(Command::new(BINARY).args(arguments).env("KEELMQ_SERVER", broker.socket()), input)
+}
+
+/// A client that sends whatever a test says.
+pub struct Raw {
+    pub socket: TcpStream,
+    input: BytesMut,
+    decoder: Decoder<Response>,
+}
+
+impl Raw {
+    pub async fn connect(address: &str) -> Self {
+        Self {
+            socket: TcpStream::connect(address).await.unwrap(),
+            input: BytesMut::new(),
+            decoder: Decoder::new(u32::MAX, usize::MAX),
+        }
+    }
+
+    pub fn hello(version: u16, heartbeat_ms: u32) -> Request {
+        Request::Hello {
+            magic: MAGIC,
+            min_version: version,
+            max_version: version,
+            heartbeat_ms,
+            application: "raw\nclient".into(),
+        }
+    }
+
+    /// Says hello, and opens the queue as handle 1 by request 1.
+    pub async fn opened(address: &str, queue: &str, heartbeat_ms: u32) -> Self {
+        let mut raw = Self::connect(address).await;
+        raw.send(0, Self::hello(1, heartbeat_ms)).await;
+        raw.send(1, Request::Open { handle: 1, address: queue.into(), dynamic_name: None, producer: false })
+            .await;
+        assert!(matches!(raw.receive().await, Some(Response::Welcome { .. })));
+        assert!(matches!(raw.receive().await, Some(Response::Opened { .. })));
+        raw
+    }
+
+    pub async fn send(&mut self, number: u64, request: Request) {
+        self.send_start(number, request, 0).await;
+    }
+
+    /// Sends a frame that claims a body of `length` bytes, without the body.
+    pub async fn send_start(&mut self, number: u64, request: Request, length: usize) {
+        let mut outbound = Outbound::default();
+        outbound.push_start(number, &request, length);
+        self.socket.write_all_buf(&mut outbound).await.unwrap();
+    }
+
+    /// The next frame that is not a heartbeat, or None at the end.
+    pub async fn receive(&mut self) -> Option<Response> {
+        loop {
+            match self.decoder.decode(&mut self.input).unwrap() {
+                Some(Piece::Whole { frame: Response::Heartbeat {}, .. }) => {}
+                Some(Piece::Whole { frame, .. }) => return Some(frame),
+                _ if tokio::time::timeout(PATIENCE, self.socket.read_buf(&mut self.input))
+                    .await
+                    .unwrap()
+                    .ok()?
+                    == 0 =>
+                {
+                    return None;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub async fn expect_refusal(&mut self, reason: Reason, says: &str) {
+        match self.receive().await {
+            Some(Response::Refused { refusal }) => {
+                assert_refused(Err::<(), _>(refusal.into()), reason, &[says])
+            }
+            other => panic!("{other:?} came in place of {reason}"),
+        }
+    }
+}
