@@ -55,6 +55,9 @@ struct Args {
     /// The binary to measure [default: a release build of this source]
     #[arg(long)]
     keelmq: Option<PathBuf>,
+    /// Report a missed target, and still exit 0
+    #[arg(long)]
+    no_targets: bool,
 }
 
 /// One thread makes the load, so that it takes the same share of the machine from each system.
@@ -88,7 +91,7 @@ async fn main() -> anyhow::Result<ExitCode> {
         let mut broker = BrokerProcess::start(&binary, &args.scratch, &[])?;
         report.sale(&FlashSale { orders: args.orders }.run(&mut broker).await?);
     }
-    Ok(if report.finish() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if report.finish() || args.no_targets { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// The rate on a new folder, and again after enough traffic to wrap keelmq's log several times.

@@ -3,6 +3,9 @@
 //! Invariant: a released record never changes shape, and a new variant goes last, because bincode
 //! stores only positions. Records hold ids and never file offsets, so compaction can move them.
 
+#[cfg(test)]
+mod golden;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 

@@ -9,6 +9,8 @@ mod engine;
 mod journal;
 mod mqsc;
 mod objects;
+#[cfg(test)]
+mod reference;
 mod scratch;
 mod server;
 

@@ -30,8 +30,6 @@ pub trait Frame: Sized {
 }
 
 /// Declares an enum of frames: `kind Name { fields }`, then `+ body` if it takes one.
-#[macro_export]
-#[doc(hidden)]
 macro_rules! frames {
     (@takes body) => { true };
     (@takes) => { false };
@@ -45,13 +43,13 @@ macro_rules! frames {
             $($(#[$variant_meta])* $variant { $($(#[$field_meta])* $field: $type),* },)*
         }
 
-        impl $crate::Frame for $name {
+        impl Frame for $name {
             fn kind(&self) -> u16 {
                 match self { $(Self::$variant { .. } => $kind,)* }
             }
 
             fn takes_body(&self) -> bool {
-                match self { $(Self::$variant { .. } => $crate::frames!(@takes $($body)?),)* }
+                match self { $(Self::$variant { .. } => frames!(@takes $($body)?),)* }
             }
 
             fn encode_fields(&self, out: &mut BytesMut) {

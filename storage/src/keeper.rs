@@ -9,7 +9,7 @@ use crate::scan::summarise;
 use crate::{Error, Segment, Summary};
 
 /// With frames this long, zeroing a spare costs more of the disk than it saves the writer.
-const LONG_FRAME: u32 = 256 << 10;
+const LONG_FRAME: u32 = 64 << 10;
 
 /// Does the file work that the writer should not wait for.
 pub struct Keeper {

@@ -80,7 +80,7 @@ impl Books {
 
 /// Mostly short, and now and then long enough to be logged in chunks.
 fn body(number: u64) -> bytes::Bytes {
-    numbered_body(number, if number % 101 == 0 { 150_000 } else { (number * 7919 % 3000) as usize })
+    numbered_body(number, if number.is_multiple_of(101) { 150_000 } else { (number * 7919 % 3000) as usize })
 }
 
 async fn produce(queue: Queue, name: usize, books: Shared) -> Result<(), Error> {

@@ -7,6 +7,7 @@
 mod catalog;
 mod messages;
 mod order;
+mod pages;
 mod queue;
 
 use std::collections::{BTreeMap, BTreeSet};

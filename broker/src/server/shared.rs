@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
@@ -40,6 +41,8 @@ pub struct Shared {
     started: Instant,
     pump: Notify,
     writer: Condvar,
+    /// Set with each wake of the writer, which may be looking here instead of sleeping.
+    write_wanted: AtomicBool,
     keeper: Condvar,
     synced: Condvar,
     pub reader: Reader,
@@ -60,6 +63,7 @@ impl Shared {
             started: Instant::now(),
             pump: Notify::new(),
             writer: Condvar::new(),
+            write_wanted: AtomicBool::new(false),
             keeper: Condvar::new(),
             synced: Condvar::new(),
             reader,
@@ -100,6 +104,7 @@ impl Shared {
         let needs_write = core.engine.needs_write();
         drop(guard);
         if needs_write {
+            self.write_wanted.store(true, Ordering::Relaxed);
             self.writer.notify_one();
         }
         result
@@ -143,19 +148,28 @@ impl Shared {
         }
     }
 
-    /// Reports a sync, and blocks until another frame is worth one. None ends the writer.
-    pub fn next_frame(&self, synced: Option<Position>) -> Option<Frame> {
+    pub fn report_sync(&self, position: Position) {
         let mut core = self.core.lock();
-        if let Some(position) = synced {
-            let rolled = position.segment() != core.engine.synced_to().segment();
-            core.engine.synced(position);
-            if rolled || core.engine.oldest_segment_is_empty() {
-                core.keeper_has_work = true;
-                self.keeper.notify_one();
-            }
-            self.synced.notify_all();
-            parking_lot::MutexGuard::unlocked(&mut core, || self.pump.notify_one());
+        let rolled = position.segment() != core.engine.synced_to().segment();
+        core.engine.synced(position);
+        self.write_wanted.store(core.engine.needs_write(), Ordering::Relaxed);
+        if rolled || core.engine.oldest_segment_is_empty() {
+            core.keeper_has_work = true;
+            self.keeper.notify_one();
         }
+        drop(core);
+        self.pump.notify_one();
+        self.synced.notify_all();
+    }
+
+    /// A hint that [`Self::next_frame`] would not block. It takes no lock.
+    pub fn is_write_wanted(&self) -> bool {
+        self.write_wanted.load(Ordering::Relaxed)
+    }
+
+    /// Blocks until a frame is worth a sync. None ends the writer.
+    pub fn next_frame(&self) -> Option<Frame> {
+        let mut core = self.core.lock();
         self.writer.wait_while(&mut core, |core| !core.engine.needs_write() && !core.closing);
         core.engine.take_frame()
     }

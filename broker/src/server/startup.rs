@@ -1,18 +1,20 @@
 //! What happens before the broker serves: the folder's lock, recovery, and the start-up scripts.
 
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use keelmq_protocol::{Quoted, Reason, check_name};
 use keelmq_storage::disk::{Disk, Folder};
-use keelmq_storage::{Keeper, NewLog, Reader, SegmentSize, Writer};
+use keelmq_storage::{Error, Keeper, NewLog, Reader, SegmentSize, Writer};
 
 use super::{Config, DEFAULT_NAME};
 use crate::engine::{Engine, Recovery};
 use crate::mqsc::{self, Command};
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The parts of the log that the engine does not own.
 pub struct LogParts {
@@ -30,8 +32,21 @@ pub fn lock_disk(config: &Config) -> anyhow::Result<Arc<dyn Disk>> {
     made.with_context(|| format!("cannot make the data folder {}", config.data.display()))?;
     Ok(match &config.disk {
         Some(disk) => Arc::clone(disk),
-        None => Arc::new(Folder::lock(&config.data.join("log"))?),
+        None => Arc::new(lock_folder(&config.data.join("log"))?),
     })
+}
+
+/// A broker that was just killed holds its lock until the kernel has finished with it.
+fn lock_folder(path: &Path) -> Result<Folder, Error> {
+    let started = Instant::now();
+    loop {
+        match Folder::lock(path) {
+            Err(Error::Locked { .. }) if started.elapsed() < LOCK_PATIENCE => {
+                std::thread::sleep(LOCK_PATIENCE / 100)
+            }
+            locked => return locked,
+        }
+    }
 }
 
 pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, LogParts)> {
@@ -61,7 +76,7 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, 
             config.data.display()
         );
     }
-    let size = log.tail.segment_size();
+    let (size, is_new) = (log.tail.segment_size(), recovery.qmgr_name().is_none());
     if config.segment_size.is_some_and(|asked| asked != size) {
         tracing::warn!(
             "--segment-size has no effect: this folder's log was made with segments of {} bytes.",
@@ -73,6 +88,8 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, 
         .finish(log.tail, name)
         .map_err(|why| anyhow!("the log in {} is incomplete: {why}", config.data.display()))?;
     engine.set_disk_full(!log.keeper.fill_reserve()?);
+    // Nobody waits for a new broker yet, so its spares are zeroed now and not under its first load.
+    while is_new && log.keeper.tend()? {}
     tracing::info!(
         "Recovered {} messages from {} in {:.0?}.",
         engine.message_count(),

@@ -1,17 +1,29 @@
 //! The writer thread. It has no timer: the next frame gathers while this one syncs.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Context;
 use keelmq_storage::Writer;
 
 use super::shared::Shared;
 
+/// A client that waits for each put sends the next within this time. While frames come so briskly the
+/// writer stays awake between them, since waking an idle core costs a good part of a sync.
+const STAY_AWAKE: Duration = Duration::from_micros(300);
+
 const STOPPED: &str = "the broker stopped, because it can confirm nothing more. What it confirmed is safe. \
                        Check the disk, and start it again";
 
 pub fn run(shared: &Shared, mut writer: Writer) -> anyhow::Result<()> {
-    let mut synced = None;
-    while let Some(frame) = shared.next_frame(synced) {
-        synced = Some(writer.write(frame).context(STOPPED)?);
+    let (mut idle_since, mut is_brisk) = (Instant::now(), false);
+    loop {
+        while is_brisk && !shared.is_write_wanted() && idle_since.elapsed() < STAY_AWAKE {
+            std::thread::yield_now();
+        }
+        let Some(frame) = shared.next_frame() else { break };
+        is_brisk = idle_since.elapsed() < STAY_AWAKE;
+        shared.report_sync(writer.write(frame).context(STOPPED)?);
+        idle_since = Instant::now();
     }
     writer.close().context(STOPPED)
 }

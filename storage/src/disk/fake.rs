@@ -25,13 +25,15 @@ struct Shared {
     changed: Condvar,
 }
 
+/// An unsynced change to the directory: the name that goes, and the name that comes with its inode.
+type Rename = (Option<String>, Option<(String, usize)>);
+
 #[derive(Default)]
 struct State {
     inodes: Vec<Inode>,
     names: BTreeMap<String, usize>,
     durable_names: BTreeMap<String, usize>,
-    /// Unsynced changes to the directory: the name that goes, and the name that comes.
-    renames: Vec<(Option<String>, Option<(String, usize)>)>,
+    renames: Vec<Rename>,
     steps: u64,
     last_step: Option<u64>,
     fail_next_sync: bool,

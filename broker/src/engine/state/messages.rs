@@ -11,8 +11,8 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use keelmq_protocol::{CorrelId, MessageId};
 use keelmq_storage::Extent;
-use slab::Slab;
 
+use super::pages::Pages;
 use crate::journal::{Envelope, Id, Place};
 
 /// The tables give their memory back when they empty, if they have grown past this.
@@ -119,7 +119,7 @@ pub struct LongBody {
 
 #[derive(Debug, Default)]
 pub struct Messages {
-    entries: Slab<Entry>,
+    entries: Pages<Entry>,
     by_id: HashTable<Slot>,
     by_message_id: HashTable<Slot>,
     /// Clients choose part of a message id, so its hash is keyed. No result depends on the key.
@@ -156,7 +156,7 @@ impl Messages {
         self.expiry_times.remove(&slot);
         self.units.remove(&slot);
         let content = self.contents.remove(&slot);
-        if self.entries.is_empty() && self.entries.capacity() > KEPT_CAPACITY {
+        if self.entries.len() == 0 && self.by_id.capacity() > KEPT_CAPACITY {
             *self = Self { keyed: self.keyed.clone(), ..Self::default() };
         }
         (entry, content)

@@ -1,0 +1,68 @@
+//! The bytes of every kind of record. A released record must keep them for ever.
+
+use keelmq_protocol::encoding;
+
+use super::*;
+
+#[test]
+fn records_keep_their_bytes() {
+    let (object, queue, message, unit) = (Id(1), Id(2), Id(3), Id(4));
+    let put = |standing, correl_id: CorrelId| Record::Message {
+        state: MessageState {
+            id: message,
+            queue,
+            message_id: MessageId([7; 24]),
+            persistent: true,
+            priority: 5,
+            place: Place::new(5, 6),
+            standing,
+            backout_count: 7,
+            expires_at: Some(8),
+            chunked_length: Some(9),
+        },
+        envelope: Envelope {
+            put_time: 10,
+            user: "u".into(),
+            correl_id: Some(correl_id),
+            reply_to: Some("R@QM".into()),
+            content_type: Some("t".into()),
+            properties: [("k".into(), "v".into())].into(),
+        },
+    };
+    let values = [Value::Number(300), Value::Text("t".into()), Value::Flag(true)];
+    let mut records = vec![
+        Record::Checkpoint { next_id: 1 << 40 },
+        Record::Define {
+            object,
+            kind: Kind::LocalQueue,
+            name: "Q".into(),
+            attributes: values.map(|value| ("A".into(), value)).into(),
+        },
+        Record::Delete { object },
+        Record::Clear { queue },
+        put(Standing::Queued, "c".into()),
+        put(Standing::PutIn(unit), MessageId([8; 24]).into()),
+        put(Standing::TakenIn(unit), "c".into()),
+        Record::Chunk { message, index: 1 },
+        Record::Remove { message },
+        Record::BackOut { message },
+        Record::Take { message, unit },
+        Record::Commit { unit, first_sequence: 5, puts: 6 },
+        Record::Rollback { unit, counted: true },
+    ];
+    records.extend(Kind::ALL.map(|kind| Record::Define {
+        object,
+        kind,
+        name: kind.keyword().into(),
+        attributes: Vec::new(),
+    }));
+
+    let mut lines = String::new();
+    for record in records {
+        let mut bytes = bytes::BytesMut::new();
+        encoding::encode(&record, &mut bytes);
+        assert_eq!(encoding::decode::<Record>(&bytes).unwrap(), record);
+        lines += &(hex::encode(bytes) + "\n");
+    }
+    assert!(lines == include_str!("golden.txt"), "the records are now:\n{lines}");
+}

@@ -1,0 +1,61 @@
+//! Writes the reference pages from the tables in the code, and fails if those in `docs/` differ.
+
+use std::fmt::Write;
+
+use keelmq_protocol::Reason;
+
+use crate::objects::{Kind, Role, Type};
+
+fn check(page: &str, expected: &str) {
+    let path = format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"));
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(&path, expected).unwrap();
+    }
+    assert!(
+        std::fs::read_to_string(&path).unwrap() == expected,
+        "run `UPDATE_DOCS=1 cargo test reference` to rewrite {page}"
+    );
+}
+
+#[test]
+fn the_page_of_attributes_is_the_tables() {
+    let mut page = "# Attributes\n\nThis page is made from the tables in `broker/src/objects/tables.rs`. Sizes are binary.\n".to_owned();
+    for kind in Kind::ALL {
+        write!(
+            page,
+            "\n## {}\n\n| Attribute | Values | Default | Meaning |\n|---|---|---|---|\n",
+            kind.keyword()
+        )
+        .unwrap();
+        for attribute in kind.attributes() {
+            let (name, help) = (attribute.name, attribute.help);
+            let default = if attribute.default.is_empty() { "blank" } else { attribute.default };
+            let values = match attribute.values {
+                Type::Flag => format!("{name} (YES) or NO{name}"),
+                values => values.to_string(),
+            };
+            let synonym = attribute.synonym.map(|synonym| format!(" or `{synonym}`")).unwrap_or_default();
+            let cells = match attribute.role {
+                Role::Setting => format!("{values} | {default} | {help}"),
+                Role::NoEffect => format!("{values} | {default} | No effect. {help}"),
+                Role::Fixed | Role::Status(_) => format!("read only | | {help}"),
+            };
+            writeln!(page, "| `{name}`{synonym} | {cells} |").unwrap();
+        }
+    }
+    check("attributes.md", &page);
+}
+
+#[test]
+fn the_page_of_reasons_is_the_table() {
+    let mut page = "# Reason codes\n\nA code has IBM MQ's number where IBM has one. Those from 9000 to 9999 are keelmq's own. \
+                    This page is made\nfrom `protocol/src/reason.rs`.\n\n\
+                    | Code | Name | Can the same request succeed later? | Meaning |\n|---|---|---|---|\n"
+        .to_owned();
+    for reason in Reason::ALL {
+        let transient = if reason.is_transient() { "yes" } else { "no" };
+        writeln!(page, "| {} | `{}` | {transient} | {} |", reason.0, reason.name(), reason.meaning())
+            .unwrap();
+    }
+    check("reasons.md", &page);
+}

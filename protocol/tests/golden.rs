@@ -1,0 +1,116 @@
+//! The bytes of every kind of frame. A released kind must keep them for ever.
+
+use std::fmt::Debug;
+
+use bytes::{Buf, Bytes, BytesMut};
+use keelmq_protocol::*;
+use tokio_util::codec::Decoder as _;
+
+/// Checks each frame's kind and fields against a line of `expected`, both ways.
+fn check<F: Frame + Debug + PartialEq>(frames: Vec<F>, expected: &str) {
+    let mut lines = String::new();
+    for frame in frames {
+        let mut outbound = Outbound::default();
+        outbound.push(1, &frame, Bytes::new());
+        let mut bytes = BytesMut::from(outbound.copy_to_bytes(outbound.remaining()));
+        lines += format!("{} {}", frame.kind(), hex::encode(&bytes[16..])).trim_end();
+        lines.push('\n');
+        let decoded = Decoder::<F>::new(1024, 1024).decode(&mut bytes).unwrap();
+        assert_eq!(decoded, Some(Piece::Whole { number: 1, frame, body: Bytes::new() }));
+    }
+    assert!(lines == expected, "the frames are now:\n{lines}");
+}
+
+fn descriptor() -> Descriptor {
+    Descriptor {
+        correl_id: Some("c".into()),
+        reply_to: Some("R@QM".into()),
+        content_type: Some("t".into()),
+        properties: [("k".into(), "v".into())].into(),
+    }
+}
+
+#[test]
+fn the_header_is_as_documented() {
+    let put = Request::Put {
+        target: PutTarget::Address("Q".into()),
+        unit: None,
+        options: PutOptions::default(),
+        descriptor: Descriptor::default(),
+    };
+    let mut outbound = Outbound::default();
+    outbound.push(1, &put, "hi".into());
+    let documented = "1e000000 0600 0c00 0100000000000000  01 0151 00  00  00 00 00  00 00 00 00  6869";
+    assert_eq!(hex::encode(outbound.copy_to_bytes(outbound.remaining())), documented.replace(' ', ""));
+}
+
+#[test]
+fn requests_keep_their_bytes() {
+    let id = MessageId([7; 24]);
+    let selector = Selector { message_id: Some(id), correl_id: Some(id.into()) };
+    let put = |persistence| Request::Put {
+        target: PutTarget::Handle { handle: 1, after: Some(300) },
+        unit: Some(2),
+        options: PutOptions { persistence, priority: Some(9), expiry_ms: Some(70_000) },
+        descriptor: descriptor(),
+    };
+    let requests = vec![
+        Request::Hello {
+            magic: MAGIC,
+            min_version: 1,
+            max_version: 1,
+            heartbeat_ms: 10_000,
+            application: "x".into(),
+        },
+        Request::Heartbeat {},
+        Request::Goodbye {},
+        Request::Open { handle: 1, address: "Q".into(), dynamic_name: Some("D*".into()), producer: true },
+        Request::Close { handle: 1 },
+        put(Persistence::Persistent),
+        put(Persistence::NonPersistent),
+        put(Persistence::AsQueue),
+        Request::Get { handle: 1, selector: selector.clone(), wait_ms: Some(2) },
+        Request::Consume { handle: 1, messages: 2, bytes: 1 << 40 },
+        Request::Credit { consumer: 1, messages: 2, bytes: 3 },
+        Request::Cancel { request: 1, seen_through: 2 },
+        Request::Ack { delivery: 3, unit: Some(2) },
+        Request::Return { delivery: 2, counted: true },
+        Request::Commit { unit: 1, operations: 2 },
+        Request::Rollback { unit: 1 },
+        Request::Browse { handle: 1, selector, after: 2, count: 3 },
+        Request::Command { format: OutputFormat::Json, first_line: 2 },
+    ];
+    check(requests, include_str!("golden/requests.txt"));
+}
+
+#[test]
+fn responses_keep_their_bytes() {
+    let stamp = Stamp {
+        id: MessageId([7; 24]),
+        persistent: true,
+        priority: 2,
+        backout_count: 3,
+        put_time: 4,
+        expires_at: Some(5),
+        user: "u".into(),
+    };
+    let responses = vec![
+        Response::Welcome {
+            version: 1,
+            qmgr: "QM".into(),
+            session: SessionId([9; 16]),
+            max_length: 2,
+            heartbeat_ms: 3,
+        },
+        Response::Heartbeat {},
+        Response::Done {},
+        Response::Refused { refusal: Refusal::new(Reason::Q_FULL, "full") },
+        Response::Opened { name: "Q".into() },
+        Response::Delivery { delivery: 6, stamp: stamp.clone(), descriptor: descriptor() },
+        Response::Browsed { held: true, stamp, descriptor: descriptor() },
+        Response::BrowseEnd { next: Some(2) },
+        Response::Output { outcome: Outcome::Failed },
+        Response::Output { outcome: Outcome::SyntaxError },
+    ];
+    check(responses, include_str!("golden/responses.txt"));
+}
