@@ -2,26 +2,50 @@
 
 use std::collections::VecDeque;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use keelmq_client::Queue;
-use keelmq_harness::{BrokerProcess, Memory};
+use keelmq_harness::{BrokerProcess, Memory, Relay};
 
 use crate::system::{System, Task, Until, WINDOW};
 
 const QUEUE: &str = "BENCH";
 
 pub struct Keelmq {
+    /// It has the queue.
     broker: BrokerProcess,
+    /// Another broker that producers use, and the delay between the two.
+    sender: Option<(BrokerProcess, Option<Relay>)>,
 }
 
 impl Keelmq {
     pub async fn start(binary: &Path, scratch: &Path) -> anyhow::Result<Self> {
         let broker = BrokerProcess::start(binary, scratch, &[])?;
         broker.mqsc(&format!("DEFINE QLOCAL({QUEUE}) MAXDEPTH(999999999)")).await?;
-        Ok(Self { broker })
+        Ok(Self { broker, sender: None })
+    }
+
+    /// Two brokers, joined by a channel with the default BATCHSZ(50).
+    pub async fn start_pair(
+        binary: &Path,
+        scratch: &Path,
+        round_trip: Option<Duration>,
+    ) -> anyhow::Result<Self> {
+        let Self { broker, .. } = Self::start(binary, scratch).await?;
+        broker.mqsc("DEFINE CHANNEL(BENCH) CHLTYPE(RCVR)").await?;
+        let relay =
+            round_trip.map(|round_trip| Relay::start(broker.address(), round_trip / 2)).transpose()?;
+        let address = relay.as_ref().map_or(broker.address(), Relay::address);
+        let sender = BrokerProcess::start(binary, scratch, &["--name", "QM0"])?;
+        let script = format!(
+            "DEFINE QLOCAL(QM1) USAGE(XMITQ) MAXDEPTH(999999999); DEFINE QREMOTE({QUEUE}) RNAME({QUEUE}) RQMNAME(QM1)
+             DEFINE CHANNEL(BENCH) CHLTYPE(SDR) CONNAME('{address}') XMITQ(QM1); START CHANNEL(BENCH)"
+        );
+        sender.mqsc(&script).await?;
+        Ok(Self { broker, sender: Some((sender, relay)) })
     }
 
     async fn open(&self) -> anyhow::Result<Queue> {
@@ -68,7 +92,8 @@ impl System for Keelmq {
         body: Bytes,
         window: usize,
     ) -> anyhow::Result<impl FnOnce(Until) -> Task + use<>> {
-        let queue = self.open().await?;
+        let broker = self.sender.as_ref().map_or(&self.broker, |(sender, _)| sender);
+        let queue = broker.connect().await?.queue(QUEUE).await?;
         Ok(move |until| produce(queue, body, window, until).boxed())
     }
 

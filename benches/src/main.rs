@@ -19,6 +19,8 @@ use crate::redis::Redis;
 use crate::report::{Comparison, Report};
 use crate::system::{Load, System};
 
+const ROUND_TRIP: Duration = Duration::from_millis(20);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Workload {
     /// One producer, one 1 KiB put at a time
@@ -31,6 +33,8 @@ pub enum Workload {
     W4,
     /// 300,000 of 1 KiB queued: memory, and the time from a kill to the first get
     W5,
+    /// W3 through a channel between two brokers, and again with 20 ms of round-trip delay
+    W7,
     /// The flash sale, on keelmq alone
     Sale,
 }
@@ -86,6 +90,22 @@ async fn main() -> anyhow::Result<ExitCode> {
     if wanted(Workload::W5) {
         let keelmq = system::backlog(Keelmq::start(&binary, &args.scratch).await?).await?;
         report.backlog(keelmq, system::backlog(Redis::start(&args.scratch).await?).await?);
+    }
+    if wanted(Workload::W7) {
+        let (load, mut runs) = (Load::Through { size: 1 << 10 }, Vec::new());
+        for _ in 0..args.runs {
+            let alone = new_then_warm(Keelmq::start(&binary, &args.scratch).await?, load, &args).await?;
+            let near =
+                new_then_warm(Keelmq::start_pair(&binary, &args.scratch, None).await?, load, &args).await?;
+            let far = new_then_warm(
+                Keelmq::start_pair(&binary, &args.scratch, Some(ROUND_TRIP)).await?,
+                load,
+                &args,
+            )
+            .await?;
+            runs.push([alone, near, far]);
+        }
+        report.channel(&runs);
     }
     if wanted(Workload::Sale) {
         let mut broker = BrokerProcess::start(&binary, &args.scratch, &[])?;

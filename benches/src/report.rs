@@ -7,6 +7,8 @@ use crate::disk::DiskRates;
 use crate::system::Backlog;
 
 const MAX_BACKLOG_MIB: f64 = 64.0;
+/// Messages a second, if each batch of 50 waited 20 ms for its confirmation.
+const STOP_AND_WAIT: f64 = 2500.0;
 
 /// The rates of one run: on a new folder, then on a warm one.
 pub struct Comparison {
@@ -46,6 +48,24 @@ impl Report {
             if ratio < target {
                 self.missed.push(format!(
                     "{workload:?} on a {folder} folder is {ratio:.2}x Redis, and the target is {target}x"
+                ));
+            }
+        }
+    }
+
+    /// Each run has the rates of one broker, of two that are near, and of two that are far apart.
+    pub fn channel(&mut self, runs: &[[[f64; 2]; 3]]) {
+        for (index, folder) in ["new", "warm"].into_iter().enumerate() {
+            let [[_, alone, _], [low, near, high], [far_low, far, far_high]] =
+                [0, 1, 2].map(|setup| spread(runs.iter().map(|run| run[setup][index])));
+            println!(
+                "W7 {folder:4}  {near:.0}/s ({low:.0} to {high:.0}), {:.2} of W3's {alone:.0}/s; with 20 ms {far:.0}/s ({far_low:.0} to {far_high:.0}), {:.1}x stop-and-wait",
+                near / alone,
+                far / STOP_AND_WAIT
+            );
+            if near < alone / 3.0 || far < 10.0 * STOP_AND_WAIT {
+                self.missed.push(format!(
+                    "W7 on a {folder} folder must reach a third of W3, and 10x stop-and-wait with the delay"
                 ));
             }
         }

@@ -8,6 +8,9 @@ mod mqsc;
 mod print;
 mod prompt;
 mod put;
+mod put_input;
+mod redrive;
+mod route;
 mod serve;
 
 use std::process::ExitCode;
@@ -24,6 +27,7 @@ struct Cli {
     target: locate::Target,
 }
 
+const NO_MESSAGE: u8 = 3;
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 refused or failed, 2 usage, 3 no message. mqsc exits 0, 10 or 20.";
 
@@ -39,6 +43,12 @@ enum Command {
     Get(get::Args),
     /// Print a queue's messages, and leave them there
     Browse(browse::Args),
+    /// List every MAXMSGL on the way to a queue, and say whether a message would pass
+    Route(route::Args),
+    /// Move dead letters to the queues that they were meant for
+    Replay(redrive::ReplayArgs),
+    /// Remove dead letters for good
+    Discard(redrive::Args),
     /// Measure a running broker's rate and latency
     Bench(bench::Args),
 }
@@ -51,6 +61,9 @@ pub fn main() -> ExitCode {
         Command::Put(args) => block_on(put::run(args, &target)),
         Command::Get(args) => block_on(get::run(args, &target)),
         Command::Browse(args) => block_on(browse::run(args, &target)),
+        Command::Route(args) => block_on(route::run(args, &target)),
+        Command::Replay(args) => block_on(redrive::replay(args, &target)),
+        Command::Discard(args) => block_on(redrive::discard(args, &target)),
         Command::Bench(args) => bench::run(args, &target),
     };
     result.unwrap_or_else(|error| {

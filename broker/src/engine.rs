@@ -6,15 +6,19 @@
 //! Invariant: an output leaves only after every record that it depends on is synced.
 
 mod admin;
+mod admission;
 mod browse;
+mod channels;
 mod compaction;
 mod connection;
+mod dead_letters;
 mod dispatch;
 mod handles;
 mod output;
 mod put;
 mod readers;
 mod recovery;
+mod routing;
 mod state;
 mod units;
 
@@ -23,6 +27,8 @@ use std::time::Duration;
 
 pub use admin::{Definition, Existing};
 use bytes::Bytes;
+use channels::Channels;
+pub use channels::{Dial, Onward, Resolution, Stop, Trace};
 pub use compaction::Subject;
 use connection::Connection;
 pub use connection::{ConnectionId, Parting, Peer};
@@ -32,7 +38,7 @@ use keelmq_protocol::{Piece, Reason, Refusal, Request, Response, encoding};
 use keelmq_storage::{Frame, Position, Tail};
 use output::Gate;
 pub use output::{Outgoing, Output, Purpose, Source};
-pub use recovery::Recovery;
+pub use recovery::{Origin, Recovery};
 use state::{Kept, State};
 pub use state::{Object, in_mqsc};
 
@@ -61,6 +67,13 @@ pub struct Call {
     pub number: u64,
 }
 
+/// A line for the broker's log.
+#[derive(Debug)]
+pub struct Notice {
+    pub is_warning: bool,
+    pub text: String,
+}
+
 pub struct Engine {
     state: State,
     tail: Tail,
@@ -75,6 +88,14 @@ pub struct Engine {
     last_ticket: u64,
     /// The last record that the answer to the current request depends on.
     depends_on: Position,
+    channels: Channels,
+    /// The log's identity.
+    identity: [u8; 16],
+    /// Seeded by the driver, so that a run can be repeated.
+    random: fastrand::Rng,
+    notices: Vec<Notice>,
+    /// Whether the current batch of requests has given the log a body.
+    logged_a_body: bool,
     disk_full: bool,
     compaction_behind: bool,
 }
@@ -125,6 +146,8 @@ impl Engine {
                 | Request::Consume { .. }
                 | Request::Browse { .. }
                 | Request::Command { .. }
+                | Request::Route { .. }
+                | Request::Redrive { .. }
         );
         if number > *last {
             *last = number;
@@ -149,8 +172,13 @@ impl Engine {
             Request::Consume { handle, messages, bytes } => {
                 return self.consume(call, handle, messages, bytes).map(|()| None);
             }
-            Request::Browse { handle, selector, after, count } => {
-                return self.browse(call, handle, &selector, after, count).map(|()| None);
+            Request::Browse { handle, selector, after, count, bodies } => {
+                return self.browse(call, handle, &selector, after, count, bodies).map(|()| None);
+            }
+            Request::Redrive { handle, messages, action, dry_run } => {
+                return Ok(Some(Response::Redriven {
+                    refusals: self.redrive(connection, handle, &messages, &action, dry_run)?,
+                }));
             }
             Request::Close { handle } => self.close(connection, handle)?,
             Request::Put { target, unit, options, descriptor } => {
@@ -167,7 +195,7 @@ impl Engine {
             Request::Commit { unit, operations } => self.commit(connection, unit, operations)?,
             Request::Rollback { unit } => self.roll_back(connection, unit, true),
             Request::Heartbeat {} => {}
-            Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } => {
+            Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } | Request::Route { .. } => {
                 return Err(Refusal::new(Reason::PROTOCOL_ERROR, "This request has no place here."));
             }
         }
@@ -228,6 +256,7 @@ impl Engine {
 
     /// Ends the waits that are over, and discards the messages that have expired.
     pub fn tick(&mut self) {
+        self.ring_channel_alarms();
         while let Some(&(_, call)) =
             self.deadlines.first().filter(|(deadline, _)| *deadline <= self.now.uptime)
         {
@@ -247,7 +276,13 @@ impl Engine {
         let until = |time: u64| Duration::from_micros(time.saturating_sub(self.now.wall));
         let expiry =
             self.state.expiring.first().map(|(time, _)| self.now.uptime.saturating_add(until(*time)));
-        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(expiry).min()
+        self.deadlines
+            .first()
+            .map(|(deadline, _)| *deadline)
+            .into_iter()
+            .chain(expiry)
+            .chain(self.next_channel_alarm())
+            .min()
     }
 
     /// Whether [`Self::take_frame`] has a frame that is worth a sync.
@@ -279,11 +314,23 @@ impl Engine {
         self.gate.released()
     }
 
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+
+    fn notice(&mut self, is_warning: bool, text: String) {
+        self.notices.push(Notice { is_warning, text });
+    }
+
     /// Backpressure, after a batch of requests. True means: read no more until [`Output::Resume`].
     pub fn pause_if_behind(&mut self, connection: ConnectionId) -> bool {
-        let limit = if self.compaction_behind { 0 } else { MAX_WAITING };
-        let log_is_behind =
-            std::mem::take(&mut self.connection(connection).logged_a_body) && self.tail.waiting() > limit;
+        // What is in flight when the disk fills must fit in the reserve.
+        let limit = if self.compaction_behind {
+            0
+        } else {
+            MAX_WAITING.min(self.tail.segment_size().bytes() as usize / 2)
+        };
+        let log_is_behind = std::mem::take(&mut self.logged_a_body) && self.tail.waiting() > limit;
         let pause = log_is_behind || self.gate.is_crowded();
         if pause {
             self.resume_when_synced(connection);

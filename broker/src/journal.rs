@@ -6,15 +6,15 @@
 #[cfg(test)]
 mod golden;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use keelmq_protocol::{Address, CorrelId, Descriptor, MessageId};
+use keelmq_protocol::{Address, CorrelId, DeadLetter, Descriptor, MessageId, Reason, Refusal};
 use serde::{Deserialize, Serialize};
 
 use crate::objects::{Kind, Value};
 
-/// Names an object, a stored message or a unit of work. One counter gives them all, and never goes back.
+/// Names an object, a stored message, a unit of work or a link. One counter gives them all, and never goes back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(pub u64);
 
@@ -28,6 +28,15 @@ impl Place {
     /// `sequence` comes from the counter of ids. In an uncommitted put it counts from 0 within the unit.
     pub fn new(priority: u8, sequence: u64) -> Self {
         Self(u64::from(15 - priority) << Self::SEQUENCE_BITS | sequence)
+    }
+
+    /// Ahead of every priority. A message that a channel has once sent keeps its turn this way.
+    pub fn in_front(sequence: u64) -> Self {
+        Self(1 << Self::SEQUENCE_BITS | sequence)
+    }
+
+    pub fn is_in_front(self) -> bool {
+        self.0 >> Self::SEQUENCE_BITS == 1
     }
 
     pub fn committed_at(self, first_sequence: u64) -> Self {
@@ -63,6 +72,20 @@ pub enum Record {
     Commit { unit: Id, first_sequence: u64, puts: u32 },
     /// The unit's puts are removed, and its gets return to their places.
     Rollback { unit: Id, counted: bool },
+    /// A message goes to another queue. Its body stays where it was logged.
+    Move { message: Id, queue: Id, place: Place, header: Option<Header> },
+    /// Makes a link, or replaces all but its bound messages.
+    Link { link: Id, state: LinkState },
+    /// A sender begins a batch, at the number after its last.
+    Batch { link: Id, batch: u64, first: u64 },
+    /// A sender gives a message its number. From here the receiver may have it.
+    Bind { link: Id, message: Id, number: u64, place: Place },
+    /// The receiver has all up to `number`, so a sender removes them.
+    Confirm { link: Id, number: u64, batch: u64 },
+    /// The receiver has none of the messages that are still bound, so they are ready again.
+    Unbind { link: Id },
+    /// A receiver's `Commit`, and its new last number, in one step.
+    Receive { link: Id, number: u64, batch: u64, unit: Id, first_sequence: u64, puts: u32 },
 }
 
 /// What the engine knows of a message.
@@ -80,6 +103,7 @@ pub struct MessageState {
     pub expires_at: Option<u64>,
     /// The body's length, if `Chunk` records hold it.
     pub chunked_length: Option<u32>,
+    pub header: Option<Header>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +111,100 @@ pub enum Standing {
     Queued,
     PutIn(Id),
     TakenIn(Id),
+    Bound { link: Id, number: u64 },
+}
+
+/// What a broker adds to a message that is not on the queue that it was put to. MAXMSGL never counts it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Header {
+    Transit(Transit),
+    Dead(Arc<Death>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transit {
+    pub destination: Arc<Address>,
+    /// The channels that it has crossed.
+    pub hops: u8,
+    /// Its sender left persistence to the default, so a temporary queue may take it as non-persistent.
+    pub may_lighten: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Death {
+    pub reason: u16,
+    pub text: String,
+    pub intended: Address,
+    pub time: u64,
+    pub by_qmgr: String,
+    pub by: String,
+}
+
+impl Death {
+    pub fn to_dead_letter(&self) -> DeadLetter {
+        let Self { reason, text, intended, time, by_qmgr, by } = self.clone();
+        DeadLetter { cause: Refusal::new(Reason(reason), text), intended, time, by_qmgr, by }
+    }
+}
+
+/// What an administrator last asked of a channel.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wish {
+    /// It answers calls, and makes none.
+    #[default]
+    Inactive,
+    Started,
+    Stopped,
+}
+
+/// One end's durable knowledge of a channel. Each channel has one of its own, and a receiving channel
+/// has one more for each queue manager that sends to it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkState {
+    pub channel: Id,
+    /// The sending queue manager, or empty in the channel's own link.
+    pub partner: String,
+    pub wish: Wish,
+    /// The last message that both ends are known to be done with, and its batch.
+    pub number: u64,
+    pub batch: u64,
+    /// An administrator set the number, and the other end does not know yet.
+    pub was_reset: bool,
+    /// In a sender: the receiver that these numbers are about.
+    pub receiver: Option<[u8; 16]>,
+    /// In a sender: the last number given. Those after `number` are in doubt.
+    pub last_bound: u64,
+    /// In a sender: the id and first number of each batch in doubt.
+    pub batches: VecDeque<(u64, u64)>,
+}
+
+impl LinkState {
+    pub fn new(channel: Id, partner: String) -> Self {
+        Self {
+            channel,
+            partner,
+            wish: Wish::Inactive,
+            number: 0,
+            batch: 0,
+            was_reset: false,
+            receiver: None,
+            last_bound: 0,
+            batches: VecDeque::new(),
+        }
+    }
+
+    pub fn in_doubt(&self) -> u64 {
+        self.last_bound.saturating_sub(self.number)
+    }
+
+    /// The batch of the last confirmed message, or of one in doubt.
+    pub fn batch_of(&self, number: u64) -> Option<u64> {
+        if number == self.number {
+            return Some(self.batch);
+        }
+        let begun = self.batches.iter().take_while(|(_, first)| *first <= number).last();
+        begun.filter(|_| (self.number..=self.last_bound).contains(&number)).map(|(batch, _)| *batch)
+    }
 }
 
 /// What only the receiver needs. It stays on disk until delivery.

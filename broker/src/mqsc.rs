@@ -6,11 +6,13 @@ mod completion;
 mod display;
 mod execute;
 mod parser;
+mod query;
 mod report;
 mod script;
+mod vocabulary;
 mod words;
 
-pub use command::Command;
+pub use command::{Command, Errand};
 pub use completion::completions;
 pub use execute::{check, execute};
 pub use parser::parse;

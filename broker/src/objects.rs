@@ -3,15 +3,22 @@
 //! One table for each type drives parsing, validation, DISPLAY, JSON and `docs/attributes.md`.
 
 mod attribute;
+mod channel_tables;
 mod tables;
 
 use std::collections::BTreeMap;
 
-pub use attribute::{Attribute, Role, Status, Type, Value, parse_size};
+pub use attribute::{Attribute, Role, Status, Type, Value, parse_addresses, parse_size};
+pub use channel_tables::{CHSTATUS, LSSTATUS};
 use serde::{Deserialize, Serialize};
 
 /// The model from which clients make their temporary queues.
 pub const DEFAULT_MODEL: &str = "SYSTEM.DEFAULT.MODEL.QUEUE";
+
+/// The channel of clients that name none.
+pub const DEFAULT_CLIENT_CHANNEL: &str = "SYSTEM.AUTO.SVRCONN";
+/// Supplied, for `ALTER QMGR DEADQ` to name.
+pub const SUPPLIED_DEAD_LETTER_QUEUE: &str = "SYSTEM.DEAD.LETTER.QUEUE";
 
 /// A type of object. The log stores its position in this list, so a new one goes last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,6 +27,13 @@ pub enum Kind {
     LocalQueue,
     AliasQueue,
     ModelQueue,
+    RemoteQueue,
+    Sender,
+    Server,
+    Receiver,
+    Requester,
+    ServerConnection,
+    Listener,
 }
 
 /// Objects of one namespace cannot share a name.
@@ -27,6 +41,8 @@ pub enum Kind {
 pub enum Namespace {
     QueueManager,
     Queue,
+    Channel,
+    Listener,
 }
 
 impl Namespace {
@@ -34,51 +50,88 @@ impl Namespace {
         match self {
             Self::QueueManager => "queue manager",
             Self::Queue => "queue",
+            Self::Channel => "channel",
+            Self::Listener => "listener",
         }
+    }
+
+    pub fn kinds(self) -> Vec<Kind> {
+        Kind::ALL.into_iter().filter(|kind| kind.namespace() == self).collect()
     }
 }
 
-impl Kind {
-    pub const ALL: [Self; 4] = [Self::QueueManager, Self::LocalQueue, Self::AliasQueue, Self::ModelQueue];
+/// A kind's keyword, namespace, table, and the supplied object from which DEFINE copies what it is not given.
+type KindRow = (&'static str, Namespace, &'static [Attribute], Option<&'static str>);
 
-    pub fn keyword(self) -> &'static str {
+impl Kind {
+    pub const ALL: [Self; 11] = [
+        Self::QueueManager,
+        Self::LocalQueue,
+        Self::AliasQueue,
+        Self::ModelQueue,
+        Self::RemoteQueue,
+        Self::Sender,
+        Self::Server,
+        Self::Receiver,
+        Self::Requester,
+        Self::ServerConnection,
+        Self::Listener,
+    ];
+
+    fn row(self) -> KindRow {
+        use Namespace::{Channel, Queue};
         match self {
-            Self::QueueManager => "QMGR",
-            Self::LocalQueue => "QLOCAL",
-            Self::AliasQueue => "QALIAS",
-            Self::ModelQueue => "QMODEL",
+            Self::QueueManager => ("QMGR", Namespace::QueueManager, tables::QMGR, None),
+            Self::LocalQueue => ("QLOCAL", Queue, tables::QLOCAL, Some("SYSTEM.DEFAULT.LOCAL.QUEUE")),
+            Self::AliasQueue => ("QALIAS", Queue, tables::QALIAS, Some("SYSTEM.DEFAULT.ALIAS.QUEUE")),
+            Self::ModelQueue => ("QMODEL", Queue, tables::QMODEL, Some(DEFAULT_MODEL)),
+            Self::RemoteQueue => ("QREMOTE", Queue, tables::QREMOTE, Some("SYSTEM.DEFAULT.REMOTE.QUEUE")),
+            Self::Sender => ("SDR", Channel, channel_tables::SENDING, Some("SYSTEM.DEF.SENDER")),
+            Self::Server => ("SVR", Channel, channel_tables::SENDING, Some("SYSTEM.DEF.SERVER")),
+            Self::Receiver => ("RCVR", Channel, channel_tables::RCVR, Some("SYSTEM.DEF.RECEIVER")),
+            Self::Requester => ("RQSTR", Channel, channel_tables::RQSTR, Some("SYSTEM.DEF.REQUESTER")),
+            Self::ServerConnection => {
+                ("SVRCONN", Channel, channel_tables::SVRCONN, Some("SYSTEM.DEF.SVRCONN"))
+            }
+            Self::Listener => (
+                "LISTENER",
+                Namespace::Listener,
+                channel_tables::LISTENER,
+                Some("SYSTEM.DEFAULT.LISTENER.TCP"),
+            ),
         }
+    }
+
+    /// For a channel, its CHLTYPE.
+    pub fn keyword(self) -> &'static str {
+        self.row().0
     }
 
     pub fn namespace(self) -> Namespace {
-        match self {
-            Self::QueueManager => Namespace::QueueManager,
-            Self::LocalQueue | Self::AliasQueue | Self::ModelQueue => Namespace::Queue,
-        }
+        self.row().1
     }
 
     pub fn attributes(self) -> &'static [Attribute] {
-        match self {
-            Self::QueueManager => tables::QMGR,
-            Self::LocalQueue => tables::QLOCAL,
-            Self::AliasQueue => tables::QALIAS,
-            Self::ModelQueue => tables::QMODEL,
-        }
+        self.row().2
+    }
+
+    pub fn default_object(self) -> Option<&'static str> {
+        self.row().3
+    }
+
+    /// Whether it is a channel that empties a transmission queue.
+    pub fn sends(self) -> bool {
+        matches!(self, Self::Sender | Self::Server)
+    }
+
+    /// Whether it is a channel that takes messages from another broker.
+    pub fn receives(self) -> bool {
+        matches!(self, Self::Receiver | Self::Requester)
     }
 
     /// Finds an attribute by its name in capitals.
     pub fn attribute(self, name: &str) -> Option<&'static Attribute> {
         self.attributes().iter().find(|attribute| attribute.name == name || attribute.synonym == Some(name))
-    }
-
-    /// The supplied object from which DEFINE copies what it is not given.
-    pub fn default_object(self) -> Option<&'static str> {
-        match self {
-            Self::QueueManager => None,
-            Self::LocalQueue => Some("SYSTEM.DEFAULT.LOCAL.QUEUE"),
-            Self::AliasQueue => Some("SYSTEM.DEFAULT.ALIAS.QUEUE"),
-            Self::ModelQueue => Some(DEFAULT_MODEL),
-        }
     }
 }
 
@@ -105,6 +158,10 @@ impl Attributes {
 
     pub fn to_stored(&self) -> Vec<(String, Value)> {
         self.0.iter().map(|(name, value)| ((*name).to_owned(), value.clone())).collect()
+    }
+
+    pub fn into_sorted(self) -> impl Iterator<Item = (&'static str, Value)> {
+        self.0.into_iter()
     }
 
     pub fn set(&mut self, name: &'static str, value: Value) {

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use keelmq_protocol::Reason;
 
-use crate::objects::{Kind, Role, Type};
+use crate::objects::{CHSTATUS, Kind, LSSTATUS, Namespace, Role, Type};
 
 fn check(page: &str, expected: &str) {
     let path = format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"));
@@ -19,15 +19,25 @@ fn check(page: &str, expected: &str) {
 
 #[test]
 fn the_page_of_attributes_is_the_tables() {
-    let mut page = "# Attributes\n\nThis page is made from the tables in `broker/src/objects/tables.rs`. Sizes are binary.\n".to_owned();
-    for kind in Kind::ALL {
-        write!(
-            page,
-            "\n## {}\n\n| Attribute | Values | Default | Meaning |\n|---|---|---|---|\n",
-            kind.keyword()
-        )
-        .unwrap();
-        for attribute in kind.attributes() {
+    let mut page =
+        "# Attributes\n\nThis page is made from the tables in `broker/src/objects`. Sizes are binary.\n"
+            .to_owned();
+    let of_kind = |kind: Kind| match kind {
+        Kind::Server => None,
+        Kind::Sender => Some(("CHANNEL with CHLTYPE(SDR) or CHLTYPE(SVR)".to_owned(), kind.attributes())),
+        _ if kind.namespace() == Namespace::Channel => {
+            Some((format!("CHANNEL with CHLTYPE({})", kind.keyword()), kind.attributes()))
+        }
+        _ => Some((kind.keyword().to_owned(), kind.attributes())),
+    };
+    for (heading, attributes) in Kind::ALL
+        .into_iter()
+        .filter_map(of_kind)
+        .chain([("CHSTATUS".into(), CHSTATUS), ("LSSTATUS".into(), LSSTATUS)])
+    {
+        write!(page, "\n## {}\n\n| Attribute | Values | Default | Meaning |\n|---|---|---|---|\n", heading)
+            .unwrap();
+        for attribute in attributes {
             let (name, help) = (attribute.name, attribute.help);
             let default = if attribute.default.is_empty() { "blank" } else { attribute.default };
             let values = match attribute.values {

@@ -3,12 +3,15 @@
 //! Three threads do the work. The network thread, with helpers on a larger machine, runs one task for
 //! each connection. The writer syncs the log. The keeper compacts it and prepares its files.
 
+mod channel;
 mod commands;
 mod connection;
 mod greeting;
 mod keeper;
 mod listeners;
 mod outbox;
+mod routes;
+mod scripts;
 mod shared;
 mod startup;
 mod wire;
@@ -22,7 +25,7 @@ use std::thread::JoinHandle;
 use anyhow::Context;
 use keelmq_storage::SegmentSize;
 use keelmq_storage::disk::Disk;
-use listeners::Listeners;
+use listeners::OwnListeners;
 use shared::Shared;
 use tokio_util::sync::CancellationToken;
 
@@ -76,29 +79,40 @@ pub struct Broker {
 impl Broker {
     /// Recovers the log, runs the scripts, and returns once clients can connect.
     pub fn start(config: Config) -> anyhow::Result<Self> {
-        let scripts = startup::read_scripts(&config.scripts)?;
+        let scripts = scripts::read(&config.scripts)?;
         let disk = startup::lock_disk(&config)?;
-        let listeners = Listeners::bind(&config.listen, config.data.join(SOCKET))?;
-        let (mut engine, mut log) = startup::recover(disk, &config)?;
-        startup::run_scripts(&mut engine, &scripts)?;
-        while let Some(frame) = engine.take_frame() {
-            engine.synced(log.writer.write(frame)?);
-        }
-        let (name, address, socket) =
-            (engine.qmgr().name.clone(), listeners.address()?, listeners.socket().to_owned());
-        let shared = Arc::new(Shared::new(engine, log.reader));
-        let stop = shared.stop.clone();
+        let listeners = OwnListeners::bind(&config.listen, config.data.join(SOCKET))?;
+        let (engine, log) = startup::recover(disk, &config)?;
+        let (address, socket) = (listeners.address()?, listeners.socket().to_owned());
+        let shared = Arc::new(Shared::new(engine, log.reader, address.port()));
         let runtime = runtime().context("cannot start the network threads")?;
 
+        let (ready, is_ready) = std::sync::mpsc::channel();
         let writer = spawn("writer", &shared, move |shared| writer::run(shared, log.writer))?;
         let keeper = spawn("keeper", &shared, move |shared| keeper::run(shared, log.keeper))?;
         let thread = spawn("network", &shared, move |shared| {
-            let served = runtime.block_on(listeners.serve(shared));
+            let served = runtime.block_on(async {
+                tokio::spawn(Arc::clone(shared).pump());
+                scripts::run(shared, &scripts).await?;
+                _ = ready.send(());
+                listeners.serve(shared).await
+            });
             shared.close_log();
             let [keeper, writer] = [keeper, writer].map(join);
             writer.and(keeper).and(served)
         })?;
-        Ok(Self { name, address, socket, stop, thread: Some(thread) })
+        let broker = Self {
+            name: shared.qmgr.clone(),
+            address,
+            socket,
+            stop: shared.stop.clone(),
+            thread: Some(thread),
+        };
+        if is_ready.recv().is_err() || !shared.wait_for_sync() {
+            broker.stop()?;
+            anyhow::bail!("the broker stopped before it was ready");
+        }
+        Ok(broker)
     }
 
     /// The queue manager's name.

@@ -39,6 +39,7 @@ impl std::ops::Deref for Browsed {
 pub struct Browser {
     queue: Queue,
     selector: Selector,
+    bodies: bool,
     /// Where the next page starts. None at the end.
     cursor: Option<u64>,
     page: Option<UnboundedReceiver<Answer>>,
@@ -46,7 +47,7 @@ pub struct Browser {
 
 impl Browser {
     pub(crate) fn new(queue: Queue) -> Self {
-        Self { queue, selector: Selector::default(), cursor: Some(0), page: None }
+        Self { queue, selector: Selector::default(), bodies: true, cursor: Some(0), page: None }
     }
 
     /// Shows only the message with this id.
@@ -58,6 +59,12 @@ impl Browser {
     /// Shows only messages with this correlation id.
     pub fn correl_id(mut self, id: impl Into<CorrelId>) -> Self {
         self.selector.correl_id = Some(id.into());
+        self
+    }
+
+    /// Leaves every body empty, for a quick look at descriptors.
+    pub fn without_bodies(mut self) -> Self {
+        self.bodies = false;
         self
     }
 
@@ -76,6 +83,7 @@ impl Browser {
                     selector: self.selector.clone(),
                     after,
                     count: MAX_BROWSE,
+                    bodies: self.bodies,
                 };
                 self.page = Some(self.queue.link().subscribe(&request)?.1);
                 continue;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_SCRIPT;
 use keelmq_protocol::{
-    Address, MessageId, Outcome, OutputFormat, PutTarget, Reason, Refusal, Request, Response,
+    Address, MessageId, Outcome, OutputFormat, PutTarget, Reason, Refusal, Request, Response, RouteStep,
 };
 use tokio::sync::OnceCell;
 
@@ -150,6 +150,17 @@ impl Client {
             (Response::Output { outcome }, text) => {
                 Ok(MqscOutput { outcome, text: String::from_utf8_lossy(&text).into_owned() })
             }
+            (other, _) => Err(Error::unexpected(&other)),
+        }
+    }
+
+    /// Lists the objects that a message for `queue` passes, on this broker and beyond, with their limits.
+    /// It sends no message, and sees through a stopped channel.
+    pub async fn route(&self, queue: impl Into<Address>) -> Result<Vec<RouteStep>, Error> {
+        let address = queue.into();
+        address.check()?;
+        match self.link().ask(&Request::Route { address })?.await? {
+            (Response::Traced { steps }, _) => Ok(steps),
             (other, _) => Err(Error::unexpected(&other)),
         }
     }

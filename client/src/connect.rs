@@ -36,6 +36,7 @@ pub async fn connect(servers: impl Display) -> Result<Client, Error> {
 #[must_use]
 pub struct Options {
     application: String,
+    channel: Option<String>,
     heartbeat: Duration,
     timeout: Duration,
 }
@@ -47,6 +48,7 @@ impl Default for Options {
             .and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
         Self {
             application: program.unwrap_or_default(),
+            channel: None,
             heartbeat: Duration::from_secs(10),
             timeout: Duration::from_secs(10),
         }
@@ -62,6 +64,12 @@ impl Options {
     /// The name that operators see. The broker gets its first 128 bytes.
     pub fn application(mut self, name: impl Into<String>) -> Self {
         self.application = name.into();
+        self
+    }
+
+    /// The SVRCONN channel, whose MAXMSGL and MAXINST then apply. The default is one with no limits.
+    pub fn channel(mut self, name: impl Into<String>) -> Self {
+        self.channel = Some(name.into());
         self
     }
 
@@ -120,6 +128,11 @@ impl Options {
             max_version: VERSION,
             heartbeat_ms: whole_millis(self.heartbeat).try_into().unwrap_or(u32::MAX),
             application: self.application[..self.application.floor_char_boundary(MAX_APPLICATION)].to_owned(),
+            // No channel has so long a name, so the broker refuses it either way.
+            channel: self
+                .channel
+                .as_ref()
+                .map(|name| name[..name.floor_char_boundary(MAX_APPLICATION)].to_owned()),
         };
         let mut outbound = Outbound::default();
         outbound.push(0, &hello, Bytes::new());

@@ -30,6 +30,11 @@ impl Delivery {
         Confirmation(self.client.link().ask(&request(number)))
     }
 
+    /// Takes the body out, so that it can be freed while the message is still held.
+    pub fn take_body(&mut self) -> bytes::Bytes {
+        std::mem::take(&mut self.message.body)
+    }
+
     /// Removes the message from its queue. It cannot come back once this returns.
     pub async fn ack(self) -> Result<(), Error> {
         self.ack_pipelined().await

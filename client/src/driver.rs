@@ -117,6 +117,10 @@ fn route(state: &mut State, number: u64, response: Response, body: Bytes) {
                 _ = requester.send(Received { stamp, descriptor, body });
             }
         }
+        (Waiter::Replies, Response::Refused { refusal }) => {
+            state.replies_ended = Some(refusal);
+            state.requesters.clear();
+        }
         (Waiter::Replies, _) => {}
         (
             Waiter::Many(answers),

@@ -25,6 +25,8 @@
 //! | look without taking | [`Queue::browse`] |
 //! | put and get on several queues, all or nothing | [`Client::begin`] |
 //! | ask and wait for the answer | [`Queue::request`], [`Delivery::reply`] |
+//! | reach a queue on another broker | a QREMOTE's name, or `"QUEUE@QMGR"` |
+//! | find what limits a route, or send dead letters home | [`Client::route`], [`Queue::redrive`] |
 //! | administer | [`Client::mqsc`] |
 //! | do without async | [`blocking`] |
 //! | know whether to try again | [`Error::retry`] |
@@ -57,7 +59,8 @@ pub use consumer::Consumer;
 pub use delivery::{Confirmation, Delivery};
 pub use error::{Error, Retry};
 pub use keelmq_protocol::{
-    Address, CorrelId, MessageId, Outcome, OutputFormat, Persistence, Reason, Refusal,
+    Address, CorrelId, DeadLetter, MessageId, Outcome, OutputFormat, Persistence, Reason, Redrive, Refusal,
+    RouteStep,
 };
 pub use message::{Message, Received};
 pub use producer::{Producer, Receipt};

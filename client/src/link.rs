@@ -42,6 +42,8 @@ pub(crate) struct State {
     pub waiters: HashMap<u64, Waiter>,
     /// Callers of `request`, by the id of what they sent.
     pub requesters: HashMap<MessageId, oneshot::Sender<Received>>,
+    /// Why the broker ended the reply queue's consumer.
+    pub replies_ended: Option<Refusal>,
     /// Why no more requests are taken.
     pub ended: Option<Refusal>,
 }
@@ -76,6 +78,7 @@ impl State {
                 | Request::Ack { unit: None, .. }
                 | Request::Commit { .. }
                 | Request::Command { .. }
+                | Request::Redrive { dry_run: false, .. }
         );
         let (answer, receiver) = oneshot::channel();
         let number = self.send(request, body, Waiter::Once { answer, lasting, _room: room })?;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_BODY;
 use keelmq_protocol::{
-    Address, CorrelId, Descriptor, MessageId, Persistence, PutOptions, Reason, Refusal, Stamp,
+    Address, CorrelId, DeadLetter, Descriptor, MessageId, Persistence, PutOptions, Reason, Refusal, Stamp,
 };
 
 /// A message to put. Text and bytes convert to one, so `queue.put("hello")` works.
@@ -207,6 +207,16 @@ impl Received {
     /// All properties.
     pub fn properties(&self) -> &BTreeMap<String, String> {
         &self.descriptor.properties
+    }
+
+    /// Why it is a dead letter, if it is one.
+    pub fn dead_letter(&self) -> Option<&DeadLetter> {
+        self.stamp.dead_letter.as_deref()
+    }
+
+    /// Where it is going, if it is on a transmission queue.
+    pub fn destination(&self) -> Option<&Address> {
+        self.stamp.destination.as_deref()
     }
 
     /// The address of the answer, and the answer with this message's id as its correlation id.

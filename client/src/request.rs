@@ -18,7 +18,8 @@ const REPLY_CREDIT: (u32, u64) = (1024, 16 << 20);
 impl Queue {
     /// Puts a request, and waits for the reply whose correlation id is the request's id.
     ///
-    /// The reply travels through a temporary queue, so it is not persistent.
+    /// The reply travels through a temporary queue, so it is not persistent. `timeout` starts once
+    /// the request is stored.
     ///
     /// ```
     /// # #[tokio::main]
@@ -43,6 +44,7 @@ impl Queue {
         let admitted = link.admit(message.into().reply_to(reply_queue)).await?;
         let (requester, reply) = oneshot::channel();
         let (mut stored, _forgets) = link.with_state(|state| {
+            state.replies_ended.clone().map_or(Ok(()), Err)?;
             let stored = admitted.send(state, self.target(None), None)?;
             let id = MessageId::new(link.session, stored.number);
             state.requesters.insert(id, requester);
@@ -51,7 +53,10 @@ impl Queue {
         stored.done().await?;
         match tokio::time::timeout(timeout, reply).await {
             Ok(reply) => reply.map_err(|_| {
-                Error::OutcomeUnknown(link.state.lock().ended.clone().unwrap_or_else(runtime_gone))
+                let state = link.state.lock();
+                Error::OutcomeUnknown(
+                    state.ended.clone().or(state.replies_ended.clone()).unwrap_or_else(runtime_gone),
+                )
             }),
             Err(_) => Err(Error::NoReply(timeout)),
         }

@@ -7,7 +7,7 @@ use bytes::BytesMut;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::{self, Malformed};
-use crate::{Address, CorrelId, Descriptor, MessageId, PutOptions, Refusal, SessionId, Stamp};
+use crate::{Address, CorrelId, Descriptor, MessageId, PutOptions, Refusal, RouteStep, SessionId, Stamp};
 
 /// The protocol version that this crate speaks.
 pub const VERSION: u16 = 1;
@@ -66,6 +66,8 @@ macro_rules! frames {
     };
 }
 
+pub(crate) use frames;
+
 frames! {
     /// A frame from a client. Numbers rise with each request, and 0 asks for no answer.
     pub enum Request {
@@ -81,6 +83,8 @@ frames! {
             heartbeat_ms: u32,
             /// The program's name, for operators.
             application: String,
+            /// The SVRCONN channel. None takes the supplied one.
+            channel: Option<String>,
         },
         /// Shows that the client is alive.
         2 Heartbeat {},
@@ -183,6 +187,8 @@ frames! {
             after: u64,
             /// The most messages to return.
             count: u32,
+            /// Whether to send the bodies.
+            bodies: bool,
         },
         /// Runs the MQSC in the body. Answered by `Output`.
         16 Command {
@@ -191,6 +197,22 @@ frames! {
             /// The number of the body's first line in its file, for error messages.
             first_line: u32,
         } + body,
+        /// Lists the objects on the way to a queue, through other brokers too. Answered by `Traced`.
+        17 Route {
+            /// The queue.
+            address: Address,
+        },
+        /// Moves or discards messages, each in one step. Answered by `Redriven`.
+        18 Redrive {
+            /// Their queue.
+            handle: u32,
+            /// Up to [`crate::limits::MAX_REDRIVE`] of them.
+            messages: Vec<MessageId>,
+            /// What to do with each.
+            action: Redrive,
+            /// Whether only to check.
+            dry_run: bool,
+        },
     }
 }
 
@@ -252,6 +274,16 @@ frames! {
             /// The worst outcome among the commands.
             outcome: Outcome,
         } + body,
+        /// A route.
+        110 Traced {
+            /// In order.
+            steps: Vec<RouteStep>,
+        },
+        /// What became of each message of a `Redrive`.
+        111 Redriven {
+            /// In the request's order. None means that it was done.
+            refusals: Vec<Option<Refusal>>,
+        },
     }
 }
 
@@ -276,6 +308,17 @@ pub struct Selector {
     pub message_id: Option<MessageId>,
     /// The message's correlation id.
     pub correl_id: Option<CorrelId>,
+}
+
+/// What to do with a dead letter.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Redrive {
+    /// Move it to the queue that it was meant for.
+    Replay,
+    /// Move it to this queue.
+    MoveTo(Address),
+    /// Remove it.
+    Discard,
 }
 
 /// The form of MQSC's output.

@@ -4,6 +4,7 @@
 //! [`Outbound`] gathers them for one vectored write. `docs/protocol.md` gives the bytes.
 #![warn(missing_docs)]
 
+mod channel;
 mod decoder;
 pub mod encoding;
 mod frame;
@@ -15,12 +16,16 @@ mod pulse;
 mod read_buffer;
 mod reason;
 
+pub use channel::{ChannelFrame, Intent, Obstacle, RouteStep, Terms};
 pub use decoder::{DecodeError, Decoder, Piece};
-pub use frame::{Frame, MAGIC, Outcome, OutputFormat, PutTarget, Request, Response, Selector, VERSION};
-pub use message::{
-    Address, CorrelId, Descriptor, InvalidId, MessageId, Persistence, PutOptions, SessionId, Stamp,
+pub use frame::{
+    Frame, MAGIC, Outcome, OutputFormat, PutTarget, Redrive, Request, Response, Selector, VERSION,
 };
-pub use name::{InvalidName, Quoted, check_name};
+pub use message::{
+    Address, CorrelId, DeadLetter, Descriptor, InvalidId, MessageId, Persistence, PutOptions, SessionId,
+    Stamp,
+};
+pub use name::{InvalidName, Quoted, check_name, one_line};
 pub use outbound::Outbound;
 pub use pulse::Pulse;
 pub use read_buffer::ReadBuffer;

@@ -18,3 +18,7 @@ pub const MAX_SCRIPT: u32 = 1 << 20;
 pub const MAX_CREDIT: u32 = 1 << 16;
 /// The most messages that one browse request returns.
 pub const MAX_BROWSE: u32 = 256;
+/// The most messages that one request replays or discards.
+pub const MAX_REDRIVE: usize = 64;
+/// The longest name of a channel.
+pub const MAX_CHANNEL_NAME: usize = 20;

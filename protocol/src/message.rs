@@ -113,7 +113,7 @@ impl fmt::Display for CorrelId {
 }
 
 /// A queue, and the queue manager that has it. As text it is `QUEUE` or `QUEUE@QMGR`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Address {
     /// The queue's name.
     pub queue: String,
@@ -262,6 +262,25 @@ pub struct Stamp {
     pub expires_at: Option<u64>,
     /// Who put it. Empty for a client that was not identified.
     pub user: Arc<str>,
+    /// Where it is going, while it is on a transmission queue.
+    pub destination: Option<Arc<Address>>,
+    /// Why it is on a dead-letter queue.
+    pub dead_letter: Option<Box<DeadLetter>>,
+}
+
+/// What a broker adds to a message that it could not deliver.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeadLetter {
+    /// The reason, and its explanation at the time.
+    pub cause: Refusal,
+    /// The queue and the queue manager that it was meant for.
+    pub intended: Address,
+    /// When it became a dead letter, in microseconds since 1970.
+    pub time: u64,
+    /// The queue manager that made it one.
+    pub by_qmgr: String,
+    /// The part of that queue manager, such as `CHANNEL(TO.QM2)`.
+    pub by: String,
 }
 
 #[cfg(test)]

@@ -42,6 +42,11 @@ impl fmt::Display for Quoted<'_> {
     }
 }
 
+/// Outside text as one line of at most 1,500 bytes.
+pub fn one_line(text: &str) -> String {
+    text[..text.floor_char_boundary(1500)].replace(char::is_control, " ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

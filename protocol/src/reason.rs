@@ -32,6 +32,7 @@ reasons! {
     2001 ALIAS_BASE_Q_TYPE_ERROR false "The alias's TARGET is not a queue that can take messages.";
     2003 BACKED_OUT true "The unit of work was rolled back.";
     2009 CONNECTION_BROKEN true "The connection was lost.";
+    2010 DATA_LENGTH_ERROR false "The body is longer than the MAXMSGL of the client's channel.";
     2013 EXPIRY_ERROR false "The expiry is zero.";
     2016 GET_INHIBITED true "The queue has GET(DISABLED).";
     2017 HANDLE_NOT_AVAILABLE true "The connection has MAXHANDS queues open.";
@@ -48,6 +49,7 @@ reasons! {
     2041 OBJECT_CHANGED false "The definition changed under the handle: open the queue again.";
     2042 OBJECT_IN_USE true "The object is open, or has NOSHARE and a reader.";
     2043 OBJECT_TYPE_ERROR false "The object has another type than the request needs.";
+    2045 OPTION_NOT_VALID_FOR_TYPE false "A queue on another queue manager takes only puts.";
     2048 PERSISTENT_NOT_ALLOWED false "A temporary queue takes no persistent message.";
     2050 PRIORITY_ERROR false "The priority is above 9.";
     2051 PUT_INHIBITED true "The queue has PUT(DISABLED).";
@@ -58,19 +60,32 @@ reasons! {
     2082 UNKNOWN_ALIAS_BASE_Q false "The alias's TARGET does not exist.";
     2085 UNKNOWN_OBJECT_NAME false "No object has this name.";
     2087 UNKNOWN_REMOTE_Q_MGR false "No route leads to the queue manager.";
+    2092 XMIT_Q_USAGE_ERROR false "The queue that the route needs lacks USAGE(XMITQ).";
     2100 OBJECT_ALREADY_EXISTS false "An object has this name already.";
     2152 OBJECT_NAME_ERROR false "The text cannot be a name.";
     2162 Q_MGR_STOPPING true "The broker is stopping.";
+    2184 REMOTE_Q_NAME_ERROR false "Remote queue definitions lead nowhere, or in a circle.";
+    2196 UNKNOWN_XMIT_Q false "The transmission queue that a definition names does not exist.";
+    2218 MSG_TOO_BIG_FOR_CHANNEL false "The body is longer than the MAXMSGL that the channel's ends agreed.";
+    2260 XQH_ERROR false "A transmission queue takes only messages that are routed to it.";
     2298 FUNCTION_NOT_SUPPORTED false "This version of the broker lacks what the request needs.";
+    2537 CHANNEL_NOT_AVAILABLE true "The channel is stopped, or has MAXINST clients.";
     2538 HOST_NOT_AVAILABLE true "No broker answers at the address.";
+    2540 UNKNOWN_CHANNEL_NAME false "No channel of a fitting type has this name.";
     2549 CALL_INTERRUPTED false "The connection was lost before the answer came, so the outcome is unknown.";
     9001 PROTOCOL_ERROR false "The peer sent something that the protocol does not allow.";
     9002 UNSUPPORTED_VERSION false "The two ends share no protocol version.";
-    9003 PREDECESSOR_REFUSED true "The put that this one follows was not stored.";
+    9003 PREDECESSOR_REFUSED false "The put that this one follows was not stored: resume the producer.";
     9004 UNKNOWN_DELIVERY false "The delivery is already settled, or its message is gone.";
-    9005 LIMIT_REACHED true "A fixed limit of the broker was reached.";
+    9005 LIMIT_REACHED false "A fixed limit of the broker was reached.";
     9006 MESSAGE_DAMAGED true "The stored message failed its checksum, and was set aside.";
     9007 COMMAND_SYNTAX false "The MQSC command is not valid.";
+    9008 HOP_LIMIT_REACHED false "The message has crossed MAXHOPS channels, so its route is likely a circle.";
+    9009 SEQUENCE_MISMATCH false "A channel's ends disagree on what was delivered: one's data was replaced or restored.";
+    9010 CHANNEL_IN_DOUBT false "The channel has messages that its receiver may or may not have.";
+    9011 NOT_A_DEAD_LETTER false "The message names no queue that it was meant for.";
+    9012 LISTENER_FAILED true "The listener's address cannot be used.";
+    9013 ATTRIBUTE_MISSING false "The definition lacks an attribute that its type needs.";
 }
 
 impl Reason {
@@ -110,11 +125,18 @@ pub struct Refusal {
     pub reason: Reason,
     /// The explanation. Its wording may change between releases.
     pub text: String,
+    /// For a unit of work that was rolled back, the first refusal in it.
+    pub cause: Option<Reason>,
 }
 
 impl Refusal {
     /// Joins a code and its explanation.
     pub fn new(reason: Reason, text: impl Into<String>) -> Self {
-        Self { reason, text: text.into() }
+        Self { reason, text: text.into(), cause: None }
+    }
+
+    /// The same, made safe to keep and to log: one line of bounded length. For text from another broker.
+    pub fn tamed(self) -> Self {
+        Self::new(self.reason, crate::one_line(&self.text))
     }
 }

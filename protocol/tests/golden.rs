@@ -30,6 +30,42 @@ fn descriptor() -> Descriptor {
     }
 }
 
+fn refusal() -> Refusal {
+    Refusal { cause: Some(Reason::Q_FULL), ..Refusal::new(Reason::BACKED_OUT, "why") }
+}
+
+fn stamp() -> Stamp {
+    let letter = DeadLetter {
+        cause: refusal(),
+        intended: "I@QM".into(),
+        time: 6,
+        by_qmgr: "B".into(),
+        by: "C".into(),
+    };
+    Stamp {
+        id: MessageId([7; 24]),
+        persistent: true,
+        priority: 2,
+        backout_count: 3,
+        put_time: 4,
+        expires_at: Some(5),
+        user: "u".into(),
+        destination: Some(Address::from("D@QM").into()),
+        dead_letter: Some(letter.into()),
+    }
+}
+
+fn steps() -> Vec<RouteStep> {
+    vec![RouteStep {
+        qmgr: "QM".into(),
+        object: "O".into(),
+        max_length: Some(2),
+        optional: false,
+        note: Some("n".into()),
+        problem: Some(refusal()),
+    }]
+}
+
 #[test]
 fn the_header_is_as_documented() {
     let put = Request::Put {
@@ -54,6 +90,7 @@ fn requests_keep_their_bytes() {
         options: PutOptions { persistence, priority: Some(9), expiry_ms: Some(70_000) },
         descriptor: descriptor(),
     };
+    let redrive = |action| Request::Redrive { handle: 1, messages: vec![id], action, dry_run: true };
     let requests = vec![
         Request::Hello {
             magic: MAGIC,
@@ -61,6 +98,7 @@ fn requests_keep_their_bytes() {
             max_version: 1,
             heartbeat_ms: 10_000,
             application: "x".into(),
+            channel: Some("C".into()),
         },
         Request::Heartbeat {},
         Request::Goodbye {},
@@ -77,23 +115,19 @@ fn requests_keep_their_bytes() {
         Request::Return { delivery: 2, counted: true },
         Request::Commit { unit: 1, operations: 2 },
         Request::Rollback { unit: 1 },
-        Request::Browse { handle: 1, selector, after: 2, count: 3 },
+        Request::Browse { handle: 1, selector, after: 2, count: 3, bodies: true },
         Request::Command { format: OutputFormat::Json, first_line: 2 },
+        Request::Route { address: "Q".into() },
+        redrive(Redrive::Replay),
+        redrive(Redrive::MoveTo("Q".into())),
+        redrive(Redrive::Discard),
     ];
     check(requests, include_str!("golden/requests.txt"));
 }
 
 #[test]
 fn responses_keep_their_bytes() {
-    let stamp = Stamp {
-        id: MessageId([7; 24]),
-        persistent: true,
-        priority: 2,
-        backout_count: 3,
-        put_time: 4,
-        expires_at: Some(5),
-        user: "u".into(),
-    };
+    let stamp = stamp();
     let responses = vec![
         Response::Welcome {
             version: 1,
@@ -104,13 +138,59 @@ fn responses_keep_their_bytes() {
         },
         Response::Heartbeat {},
         Response::Done {},
-        Response::Refused { refusal: Refusal::new(Reason::Q_FULL, "full") },
+        Response::Refused { refusal: refusal() },
         Response::Opened { name: "Q".into() },
         Response::Delivery { delivery: 6, stamp: stamp.clone(), descriptor: descriptor() },
         Response::Browsed { held: true, stamp, descriptor: descriptor() },
         Response::BrowseEnd { next: Some(2) },
         Response::Output { outcome: Outcome::Failed },
         Response::Output { outcome: Outcome::SyntaxError },
+        Response::Traced { steps: steps() },
+        Response::Redriven { refusals: vec![None, Some(refusal())] },
     ];
     check(responses, include_str!("golden/responses.txt"));
+}
+
+#[test]
+fn channel_frames_keep_their_bytes() {
+    let join = |intent| ChannelFrame::Join {
+        magic: MAGIC,
+        min_version: 1,
+        max_version: 2,
+        channel: "C".into(),
+        qmgr: "QM".into(),
+        intent,
+    };
+    let obstacle = Obstacle { paused: true, refusal: refusal() };
+    let frames = vec![
+        ChannelFrame::Heartbeat {},
+        ChannelFrame::Refused { refusal: refusal() },
+        join(Intent::Send),
+        join(Intent::Receive),
+        join(Intent::Probe),
+        ChannelFrame::Terms {
+            qmgr: "QM".into(),
+            terms: Terms { max_length: 2, batch_size: 3, heartbeat: 4, fast: true },
+        },
+        ChannelFrame::Position { identity: [9; 16], number: 2, batch: 3, was_reset: true },
+        ChannelFrame::Reset { number: 1, batch: 2 },
+        ChannelFrame::Message {
+            number: Some(2),
+            batch: 3,
+            sent_at: 4,
+            hops: 5,
+            may_lighten: false,
+            stamp: stamp(),
+            descriptor: descriptor(),
+        },
+        ChannelFrame::EndBatch {},
+        ChannelFrame::Confirm { count: 1, number: 2 },
+        ChannelFrame::Halt { obstacle: obstacle.clone() },
+        ChannelFrame::Rewound {},
+        ChannelFrame::Obstructed { obstacle: Some(obstacle) },
+        ChannelFrame::Goodbye {},
+        ChannelFrame::Trace { id: 2, address: Some("Q".into()), hops: 3 },
+        ChannelFrame::Traced { id: 2, steps: steps() },
+    ];
+    check(frames, include_str!("golden/channel_frames.txt"));
 }

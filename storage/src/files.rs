@@ -34,6 +34,11 @@ pub(crate) fn summary_name(number: u32) -> String {
     format!("{number:010}.sum")
 }
 
+/// A summary that is all that is left of its segment, and so is no longer a cache.
+pub(crate) fn hollow_name(number: u32) -> String {
+    format!("{number:010}.hol")
+}
+
 /// The numbers of the files that `name_of` could have named, in order.
 pub(crate) fn numbers_in(names: &[String], name_of: fn(u32) -> String) -> Vec<u32> {
     let number_of = |name: &String| name.get(..10)?.parse().ok().filter(|number| name_of(*number) == *name);

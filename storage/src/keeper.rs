@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::files::{Files, OrFail, segment_name, summary_name};
+use crate::files::{Files, OrFail, hollow_name, segment_name, summary_name};
 use crate::pool::{MAX_SPARES, RESERVE};
 use crate::scan::summarise;
 use crate::{Error, Segment, Summary};
@@ -45,7 +45,7 @@ impl Keeper {
             return match summary.store(&**disk, layout) {
                 // A restart then reads the segment itself.
                 Err(error) if error.is_disk_full() => Ok(true),
-                stored => stored.map(|()| true),
+                stored => stored.map(|_| true),
             };
         }
         Ok(typical_frame.load(Ordering::Relaxed) < LONG_FRAME && pool.lock().zero_more(&**disk, layout)?)
@@ -60,13 +60,36 @@ impl Keeper {
             .find(|(number, _)| *number == segment)
             .and_then(|(_, summary)| summary.clone());
         in_memory
-            .or_else(|| Summary::load(&**disk, layout, segment))
+            .or_else(|| Summary::load(&**disk, layout, segment, &summary_name(segment)))
             .map_or_else(|| summarise(&**disk, layout, segment), Ok)
     }
 
-    /// Takes the oldest segments out of the log, and recycles or deletes their files.
+    /// Makes a sealed segment's summary durable, so that it can stand for the segment. Nothing may live
+    /// there, and the records that emptied it must be synced. False means that the disk has no room.
+    ///
+    /// Then give [`crate::Tail::hollow_out`]'s result to [`Self::release`].
+    pub fn prepare_hollow(&mut self, segment: u32) -> Result<bool, Error> {
+        // A summary that was mapped from its file must not see that file rewritten.
+        let summary = self.summary(segment)?.into_owned();
+        let Files { disk, layout, pool, unsummarised, .. } = &*self.files;
+        unsummarised.lock().retain(|(other, _)| *other != segment);
+        let (name, hollow) = (summary_name(segment), hollow_name(segment));
+        let file = loop {
+            match summary.store(&**disk, layout) {
+                Err(error) if error.is_disk_full() && pool.lock().give_up_one(&**disk)? => {}
+                Err(error) if error.is_disk_full() => return Ok(false),
+                stored => break stored?,
+            }
+        };
+        file.sync().or_fail(&**disk, "sync", &name)?;
+        disk.rename(&name, &hollow).and_then(|()| disk.sync_directory()).or_fail(&**disk, "make", &hollow)?;
+        Ok(true)
+    }
+
+    /// Takes the oldest segments out of the log, and releases their files.
     pub fn free(&mut self, oldest: Vec<Arc<Segment>>) -> Result<(), Error> {
-        let Files { disk, layout, manifest, pool, unsummarised, .. } = &*self.files;
+        let files = Arc::clone(&self.files);
+        let Files { disk, manifest, unsummarised, .. } = &*files;
         manifest.lock().update(&**disk, |span| {
             for segment in &oldest {
                 assert!(
@@ -76,26 +99,35 @@ impl Keeper {
                 span.first += 1;
             }
         })?;
+        let remove_if_there = |name: String| match disk.remove(&name) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(false),
+            removed => removed.map(|()| true).or_fail(&**disk, "remove", &name),
+        };
         for segment in oldest {
             let number = segment.number();
             unsummarised.lock().retain(|(other, _)| *other != number);
-            match disk.remove(&summary_name(number)) {
-                Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {}
-                removed => removed.or_fail(&**disk, "remove", &summary_name(number))?,
+            remove_if_there(summary_name(number))?;
+            if !remove_if_there(hollow_name(number))? {
+                self.release(segment)?;
             }
-            match Arc::try_unwrap(segment) {
-                // Its reader keeps the open file, whose blocks the file system frees after it.
-                Err(pinned) => _ = pinned.file(&**disk)?,
-                Ok(_) => {
-                    let mut pool = pool.lock();
-                    if pool.len() < MAX_SPARES {
-                        pool.add_used(&**disk, layout, number, true)?;
-                        continue;
-                    }
-                }
-            }
-            disk.remove(&segment_name(number)).or_fail_segment(&**disk, "remove", number)?;
         }
         Ok(())
+    }
+
+    /// Recycles or deletes the file of a segment that the log no longer needs.
+    pub fn release(&mut self, segment: Arc<Segment>) -> Result<(), Error> {
+        let Files { disk, layout, pool, .. } = &*self.files;
+        let number = segment.number();
+        match Arc::try_unwrap(segment) {
+            // Its reader keeps the open file, whose blocks the file system frees after it.
+            Err(pinned) => _ = pinned.file(&**disk)?,
+            Ok(_) => {
+                let mut pool = pool.lock();
+                if pool.len() < MAX_SPARES {
+                    return pool.add_used(&**disk, layout, number, true);
+                }
+            }
+        }
+        disk.remove(&segment_name(number)).or_fail_segment(&**disk, "remove", number)
     }
 }

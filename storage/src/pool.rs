@@ -11,7 +11,7 @@ use crate::files::{OrFail, segment_name};
 use crate::format::{BLOCK, Layout, aligned};
 
 /// So many spares let gets, commits and compaction go on after the disk is full.
-pub(crate) const RESERVE: usize = 4;
+pub(crate) const RESERVE: usize = 5;
 /// A freed segment is deleted once there are so many.
 pub(crate) const MAX_SPARES: usize = 8;
 /// Only the spares that the writer needs soonest are worth zeroing.
@@ -60,6 +60,16 @@ impl Pool {
         let file = created.or_fail(disk, "allocate", &name)?;
         file.sync().or_fail(disk, "sync", &name)?;
         self.add(disk, layout, file, BLOCK)
+    }
+
+    /// Deletes the last spare, to make room for something smaller. Returns false if there is none.
+    pub fn give_up_one(&mut self, disk: &dyn Disk) -> Result<bool, Error> {
+        let Some(number) = self.spares.pop_back().map(|spare| spare.number) else { return Ok(false) };
+        self.next_number = number;
+        disk.remove(&segment_name(number))
+            .and_then(|()| disk.sync_directory())
+            .or_fail_segment(disk, "remove", number)?;
+        Ok(true)
     }
 
     /// Gives the file of segment `old` the next number.

@@ -3,13 +3,13 @@
 //! Invariant: whatever was replayed is durable before [`open`] returns, although it may have been
 //! read from the page cache alone. Every step can be cut short and repeated.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, File};
-use crate::files::{Files, OrFail, damaged, numbers_in, segment_name, summary_name};
+use crate::files::{Files, OrFail, damaged, hollow_name, numbers_in, segment_name, summary_name};
 use crate::format::{BLOCK, FrameHeader, Layout, aligned};
 use crate::manifest::{self, Manifest, Span};
 use crate::pool::{MAX_SPARES, Pool, write_zeroes};
@@ -73,9 +73,25 @@ pub fn open(
     };
 
     let mut unsummarised = VecDeque::new();
+    let hollow: BTreeSet<u32> = numbers_in(&names, hollow_name)
+        .into_iter()
+        .filter(|number| (span.first..span.last).contains(number))
+        .collect();
     for number in span.first..span.last {
+        if hollow.contains(&number) {
+            let damaged = || Error::Damaged {
+                file: disk.path_of(&hollow_name(number)),
+                offset: 0,
+                what: "it fails its checksum",
+            };
+            Summary::load(&*disk, &layout, number, &hollow_name(number))
+                .ok_or_else(damaged)?
+                .records()
+                .try_for_each(&mut replay)?;
+            continue;
+        }
         open_segment(&*disk, &layout, number)?;
-        let summary = match Summary::load(&*disk, &layout, number) {
+        let summary = match Summary::load(&*disk, &layout, number, &summary_name(number)) {
             Some(summary) => summary,
             None => {
                 unsummarised.push_back((number, None));
@@ -84,7 +100,7 @@ pub fn open(
         };
         summary.records().try_for_each(&mut replay)?;
     }
-    let spares = find_spares(&*disk, &layout, span, &names)?;
+    let spares = find_spares(&*disk, &layout, span, &hollow, &names)?;
     let file = open_segment(&*disk, &layout, span.last)?;
     let mut bytes = aligned(layout.segment_size.bytes() as usize);
     bytes.resize(layout.segment_size.bytes() as usize, 0);
@@ -98,11 +114,11 @@ pub fn open(
     drop(bytes);
 
     let pool = gather_spares(&*disk, &layout, span, &spares)?;
-    for stale in numbers_in(&names, summary_name)
-        .into_iter()
-        .filter(|number| !(span.first..span.last).contains(number))
-    {
-        disk.remove(&summary_name(stale)).or_fail(&*disk, "remove", &summary_name(stale))?;
+    for name_of in [summary_name, hollow_name] {
+        let stale = numbers_in(&names, name_of)
+            .into_iter()
+            .filter(|number| !(span.first..span.last).contains(number));
+        stale.map(name_of).try_for_each(|name| disk.remove(&name).or_fail(&*disk, "remove", &name))?;
     }
     let files = Arc::new(Files {
         disk,
@@ -117,7 +133,7 @@ pub fn open(
         Writer::new(Arc::clone(&files), file, scan.end, span.last_index + scan.frames, scan.records);
     writer.close()?;
     Ok(Log {
-        tail: Tail::new(layout.segment_size, span.first, scan.end),
+        tail: Tail::new(layout.segment_size, span.first, hollow, scan.end),
         writer,
         reader: Reader { files: Arc::clone(&files) },
         keeper: Keeper::new(files),
@@ -158,16 +174,17 @@ fn open_segment(disk: &dyn Disk, layout: &Layout, number: u32) -> Result<Box<dyn
     Ok(file)
 }
 
-/// The segment files outside the span, each with whether it has the full length.
+/// The segment files that the log does not need, each with whether it has the full length.
 fn find_spares(
     disk: &dyn Disk,
     layout: &Layout,
     span: Span,
+    hollow: &BTreeSet<u32>,
     names: &[String],
 ) -> Result<Vec<(u32, bool)>, Error> {
     let outside = numbers_in(names, segment_name)
         .into_iter()
-        .filter(|number| !(span.first..=span.last).contains(number));
+        .filter(|number| !(span.first..=span.last).contains(number) || hollow.contains(number));
     let examine = |number| {
         let file = disk.open(&segment_name(number)).or_fail_segment(disk, "open", number)?;
         let whole =
@@ -192,10 +209,10 @@ fn gather_spares(
     spares: &[(u32, bool)],
 ) -> Result<Pool, Error> {
     let mut pool = Pool::new(span.last + 1);
-    let (behind, ahead) = spares.split_at(spares.partition_point(|(number, _)| *number < span.first));
+    let (behind, ahead) = spares.split_at(spares.partition_point(|(number, _)| *number < span.last));
     for &(number, whole) in ahead.iter().chain(behind) {
         if whole && pool.len() < MAX_SPARES {
-            pool.add_used(disk, layout, number, number < span.first)?;
+            pool.add_used(disk, layout, number, number < span.last)?;
         } else {
             disk.remove(&segment_name(number)).or_fail_segment(disk, "remove", number)?;
         }

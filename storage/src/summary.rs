@@ -1,10 +1,11 @@
 //! A sealed segment's records without their bodies, so that a restart need not read the backlog.
 //!
 //! A summary is a cache. It is never synced, and one that is lost or damaged is built again.
+//! The exception is a hollow segment's, which is synced and renamed before the segment goes.
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::disk::Disk;
+use crate::disk::{Disk, File};
 use crate::files::{OrFail, summary_name};
 use crate::format::{Layout, VERSION, checksum};
 use crate::{Error, Extent, Position};
@@ -53,6 +54,10 @@ impl Summary {
         records(self.segment, &self.entries)
     }
 
+    pub(crate) fn into_owned(self) -> Self {
+        Self { entries: Bytes::copy_from_slice(&self.entries), ..self }
+    }
+
     fn header(&self, layout: &Layout) -> Vec<u8> {
         let salt = layout.salt(self.segment);
         let numbers = [VERSION, self.segment, salt, checksum(salt, &self.entries)];
@@ -60,16 +65,17 @@ impl Summary {
     }
 
     /// None if the file is missing, unreadable, damaged or another segment's.
-    pub(crate) fn load(disk: &dyn Disk, layout: &Layout, segment: u32) -> Option<Self> {
-        let bytes = disk.map(&summary_name(segment)).ok().filter(|bytes| bytes.len() >= HEADER)?;
+    pub(crate) fn load(disk: &dyn Disk, layout: &Layout, segment: u32, name: &str) -> Option<Self> {
+        let bytes = disk.map(name).ok().filter(|bytes| bytes.len() >= HEADER)?;
         let summary = Self { segment, entries: bytes.slice(HEADER..) };
         (summary.header(layout) == bytes[..HEADER]).then_some(summary)
     }
 
-    pub(crate) fn store(&self, disk: &dyn Disk, layout: &Layout) -> Result<(), Error> {
+    pub(crate) fn store(&self, disk: &dyn Disk, layout: &Layout) -> Result<Box<dyn File>, Error> {
         let name = summary_name(self.segment);
         let file = disk.create(&name, (HEADER + self.entries.len()) as u64).or_fail(disk, "make", &name)?;
         file.write_at(&self.header(layout), 0).or_fail(disk, "write", &name)?;
-        file.write_at(&self.entries, HEADER as u64).or_fail(disk, "write", &name)
+        file.write_at(&self.entries, HEADER as u64).or_fail(disk, "write", &name)?;
+        Ok(file)
     }
 }

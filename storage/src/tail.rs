@@ -3,7 +3,7 @@
 //! A record gets its final position when it is appended, with no I/O and no copy of its body, so the
 //! caller may hold a lock. The records that arrive during one sync form the next frame.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -38,6 +38,8 @@ pub struct Tail {
     segment_size: SegmentSize,
     /// From the oldest to the one that `open` lies in.
     segments: VecDeque<Arc<Segment>>,
+    /// Those of them of which only the summary is left.
+    hollow: BTreeSet<u32>,
     full: VecDeque<Frame>,
     open: Frame,
     /// The open frame's fields. One buffer serves frame after frame.
@@ -47,10 +49,16 @@ pub struct Tail {
 }
 
 impl Tail {
-    pub(crate) fn new(segment_size: SegmentSize, first_segment: u32, end: Position) -> Self {
+    pub(crate) fn new(
+        segment_size: SegmentSize,
+        first_segment: u32,
+        hollow: BTreeSet<u32>,
+        end: Position,
+    ) -> Self {
         Self {
             segment_size,
             segments: (first_segment..=end.segment()).map(Segment::new).collect(),
+            hollow,
             full: VecDeque::new(),
             open: Frame::empty(end),
             fields: BytesMut::new(),
@@ -145,6 +153,18 @@ impl Tail {
         Pinned { segment: Arc::clone(&self.segments[index as usize]), extent }
     }
 
+    /// The segments that have no file, because nothing lived there while an older one was still needed.
+    pub fn hollow_segments(&self) -> &BTreeSet<u32> {
+        &self.hollow
+    }
+
+    /// Gives up a segment's file, after [`crate::Keeper::prepare_hollow`].
+    pub fn hollow_out(&mut self, segment: u32) -> Arc<Segment> {
+        self.hollow.insert(segment);
+        let index = segment - self.oldest_segment();
+        std::mem::replace(&mut self.segments[index as usize], Segment::new(segment))
+    }
+
     /// Forgets the oldest segment. Give it to [`crate::Keeper::free`] once every record that emptied
     /// it is synced.
     ///
@@ -152,6 +172,7 @@ impl Tail {
     /// If it is the only one.
     pub fn retire_oldest(&mut self) -> Arc<Segment> {
         assert!(self.segments.len() > 1, "the open segment is never freed");
+        self.hollow.remove(&self.oldest_segment());
         self.segments.pop_front().expect("there are two")
     }
 }

@@ -74,6 +74,9 @@ fn churn(disk: &FakeDisk, confirmed: &mut u32, freed: &mut u32) -> Result<(), Er
         *confirmed = number + 3;
         log.keeper.tend()?;
         let oldest = log.tail.oldest_segment();
+        if oldest + 1 < log.tail.end().segment() && oldest == 2 && log.keeper.prepare_hollow(3)? {
+            log.keeper.release(log.tail.hollow_out(3))?;
+        }
         if oldest + 1 < log.tail.end().segment() {
             *freed = segments.partition_point(|segment| *segment <= oldest) as u32;
             log.keeper.free(vec![log.tail.retire_oldest()])?;
@@ -100,7 +103,9 @@ fn a_power_cut_at_any_step_keeps_every_confirmed_record_even_if_recovery_is_cut_
         let numbers = numbers(&found);
         assert!(numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]), "step {step}: {numbers:?}");
         assert!((freed + 1..=confirmed).all(|number| numbers.contains(&number)), "step {step}: {numbers:?}");
-        for (number, extent) in found {
+        for (number, extent) in
+            found.into_iter().filter(|(_, at)| !log.tail.hollow_segments().contains(&at.start().segment()))
+        {
             assert_eq!(read(&log, extent).unwrap(), body(number, 50_000), "step {step}");
         }
     }
@@ -213,6 +218,20 @@ fn a_pinned_record_outlives_its_segment() {
     log.keeper.free(vec![log.tail.retire_oldest()]).unwrap();
     (50..150).for_each(|number| _ = commit(&mut log, number, 60_000).unwrap());
     assert_eq!(log.reader.read(&[pinned]).remove(0).unwrap().body, body(0, 60_000));
+}
+
+#[test]
+fn a_hollow_segment_keeps_its_records_and_gives_up_its_file_even_on_a_full_disk() {
+    let disk = several_segments();
+    let (mut log, _) = open(&disk).unwrap();
+    assert!(log.keeper.fill_reserve().unwrap());
+    disk.set_capacity(Some(disk.used()));
+    assert!(log.keeper.prepare_hollow(2).unwrap());
+    log.keeper.release(log.tail.hollow_out(2)).unwrap();
+    assert!(disk.open("0000000002.seg").is_err());
+    assert_eq!(numbers(&open(&disk.synced_only()).unwrap().1), Vec::from_iter(0..50));
+    disk.flip_bit("0000000002.hol", 40);
+    assert!(matches!(open(&disk), Err(Error::Damaged { file, .. }) if file == "0000000002.hol"));
 }
 
 #[test]

@@ -115,6 +115,41 @@ async fn a_client_that_never_reads_is_dropped_and_its_messages_go_to_others() {
 }
 
 #[tokio::test]
+async fn non_persistent_bodies_never_hold_more_memory_than_is_counted() {
+    let broker = broker("DEFINE QLOCAL(Q)\nDEFINE QLOCAL(FULL) MAXDEPTH(0)").await;
+    let client = broker.connect().await.unwrap();
+    let light = |length| keelmq_client::Message::new(vec![1; length]).non_persistent();
+    for _ in 0..600 {
+        let (kept, refused) = tokio::join!(client.put("Q", light(65_536)), client.put("FULL", light(60_000)));
+        assert!(kept.is_ok() && refused.is_err());
+    }
+    broker.mqsc("CLEAR QLOCAL(Q)").await.unwrap();
+
+    // This client acknowledges what it has not read, so only its outbox still holds the bodies.
+    let (mut deaf, body) = (Raw::opened(broker.address(), "Q", 300).await, vec![1; 60_000]);
+    let Request::Put { target, unit, mut options, descriptor } = put() else { unreachable!() };
+    options.persistence = keelmq_client::Persistence::NonPersistent;
+    for delivery in 1..=3000 {
+        let mut frames = keelmq_protocol::Outbound::default();
+        frames.push(
+            delivery * 2,
+            &Request::Put { target: target.clone(), unit, options, descriptor: descriptor.clone() },
+            body.clone().into(),
+        );
+        frames.push(
+            delivery * 2 + 1,
+            &Request::Get { handle: 1, selector: Selector::default(), wait_ms: Some(0) },
+            Default::default(),
+        );
+        frames.push(0, &Request::Ack { delivery, unit: None }, Default::default());
+        if deaf.socket.write_all_buf(&mut frames).await.is_err() {
+            break;
+        }
+    }
+    assert!(broker.memory().unwrap().peak < 100.0);
+}
+
+#[tokio::test]
 async fn random_requests_never_stop_the_broker_or_strand_a_message() {
     let broker = broker("DEFINE QLOCAL(Q) MAXDEPTH(40)\nDEFINE QALIAS(A) TARGET(Q)\nDEFINE QMODEL(M)").await;
     let mut random = fastrand::Rng::with_seed(6);
@@ -152,6 +187,7 @@ async fn random_requests_never_stop_the_broker_or_strand_a_message() {
                     selector,
                     after: [0, u64::MAX][random.usize(..2)],
                     count: random.u32(..3),
+                    bodies: random.bool(),
                 },
                 _ => Request::Put {
                     target: PutTarget::Handle { handle, after: None },

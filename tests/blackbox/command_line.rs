@@ -41,7 +41,11 @@ async fn put_stops_at_the_first_refusal_and_a_transaction_stores_all_or_none() {
         "{none:?}"
     );
     let some = keelmq(&broker, &["put", "Q"], "c\ntoo long\nd\n");
-    assert!(some.status == 1 && some.out.lines().count() == 1 && some.err.contains("2030"), "{some:?}");
+    assert!(
+        some.status == 1 && some.out.lines().count() == 1 && some.err.contains("line 2: MSG_TOO_BIG_FOR_Q"),
+        "{some:?}"
+    );
+    assert!(keelmq(&broker, &["put", "Q"], b"\xff\xfea\0\n\0").err.contains("UTF-16"));
     assert_eq!(keelmq(&broker, &["put", "Q", "--transaction"], "e\nf").out.lines().count(), 2);
     assert_eq!(keelmq(&broker, &["browse", "Q"], "").out, "c\ne\nf\n");
 }

@@ -11,15 +11,20 @@ use keelmq_storage::disk::{Disk, FakeDisk};
 use crate::crashes::{QUEUES, Shared, start_load, work_for};
 use crate::support::*;
 
-struct Faulty {
-    broker: Broker,
-    client: Client,
+pub struct Faulty {
+    pub broker: Broker,
+    pub client: Client,
     _folder: tempfile::TempDir,
 }
 
-async fn start(disk: &FakeDisk, mqsc: &str) -> Faulty {
+pub async fn start(disk: &FakeDisk, mqsc: &str) -> Faulty {
+    start_named("QM1", disk, mqsc).await
+}
+
+pub async fn start_named(name: &str, disk: &FakeDisk, mqsc: &str) -> Faulty {
     let folder = tempfile::tempdir().unwrap();
     let mut config = Config::new(folder.path());
+    config.name = Some(name.to_owned());
     config.disk = Some(Arc::new(disk.clone()));
     config.segment_size = Some(SegmentSize::MIN);
     let broker = Broker::start(config).unwrap();
@@ -119,14 +124,16 @@ async fn a_failed_sync_stops_the_broker_and_confirms_nothing_more() {
     );
 }
 
+/// Each lone acknowledgement takes a whole block, far more than its small message frees.
 #[tokio::test]
-async fn a_full_disk_refuses_puts_and_lets_the_queue_drain() {
+async fn a_full_disk_refuses_puts_and_drains_one_small_message_at_a_time() {
     let disk = FakeDisk::default();
-    disk.set_capacity(Some(12 << 20));
-    let running = start(&disk, "DEFINE QLOCAL(Q)").await;
+    disk.set_capacity(Some(24 << 20));
+    let running = start(&disk, "DEFINE QLOCAL(SMALL)\nDEFINE QLOCAL(LARGE)").await;
+    put_all(&running.client.queue("SMALL").await.unwrap(), vec!["small"; 4000]).await;
     let mut stored = 0;
     let refused = loop {
-        match running.client.put("Q", vec![1; 50_000]).await {
+        match running.client.put("LARGE", vec![1; 50_000]).await {
             Ok(_) => stored += 1,
             refused => break refused,
         }
@@ -134,13 +141,20 @@ async fn a_full_disk_refuses_puts_and_lets_the_queue_drain() {
     assert_refused(refused, Reason::Q_SPACE_NOT_AVAILABLE, &["disk is full"]);
     drop(running);
 
-    let running = start(&disk, "").await;
-    let queue = running.client.queue("Q").await.unwrap();
-    for _ in 0..stored {
-        take(&queue).await.ack().await.unwrap();
+    for (name, count) in [("SMALL", 4000), ("LARGE", stored)] {
+        let running = start(&disk, "").await;
+        let queue = running.client.queue(name).await.unwrap();
+        assert_eq!(
+            command(&running.client, &format!("DISPLAY QLOCAL({name})")).await["objects"][0]["curdepth"],
+            count
+        );
+        for _ in 0..count {
+            take(&queue).await.ack().await.unwrap();
+        }
     }
-    eventually("puts resume", async || queue.put("again").await.is_ok()).await;
-    assert!(stored > 100);
+    let running = start(&disk, "").await;
+    eventually("puts resume", async || running.client.put("SMALL", "again").await.is_ok()).await;
+    assert!(stored > 200 && bodies(&running.client.queue("SMALL").await.unwrap()).await == ["again"]);
 }
 
 #[tokio::test]

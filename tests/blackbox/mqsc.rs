@@ -99,7 +99,7 @@ async fn delete_and_clear_never_discard_by_accident() {
 async fn a_start_up_script_is_safe_at_every_start_and_a_wrong_one_stops_the_start() {
     let script = tempfile::NamedTempFile::new().unwrap();
     let arguments = ["--mqsc", script.path().to_str().unwrap()];
-    std::fs::write(&script, "DELETE QLOCAL(OLD)\nDEFINE QLOCAL(Q)\nDEFINE QLOCAL(R) MAXDEPTH(5) REPLACE")
+    std::fs::write(&script, b"* caf\xe9\nDELETE QLOCAL(R) PURGE\nDEFINE QLOCAL(Q)\nDEFINE QLOCAL(R) MAXDEPTH(5) REPLACE\nCLEAR QLOCAL(R)")
         .unwrap();
     let mut broker = start_with(&arguments).unwrap();
     open(&broker, "R").await.put("kept").await.unwrap();

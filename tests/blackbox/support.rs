@@ -147,6 +147,7 @@ impl Raw {
             max_version: version,
             heartbeat_ms,
             application: "raw\nclient".into(),
+            channel: None,
         }
     }
 

@@ -66,7 +66,9 @@ async fn one_refused_operation_backs_the_whole_unit_out() {
     for body in ["fits", "does not fit", "fits"] {
         drop(unit.put_pipelined(&queue, body).await.unwrap());
     }
-    assert_refused(unit.commit().await, Reason::BACKED_OUT, &["2 of its 3", "2030"]);
+    let backed_out = unit.commit().await;
+    assert!(!backed_out.as_ref().unwrap_err().is_retryable());
+    assert_refused(backed_out, Reason::BACKED_OUT, &["2 of its 3", "2030"]);
 
     queue.put("old").await.unwrap();
     let mut unit = queue.client().begin();

@@ -55,6 +55,9 @@ async fn print_all(mut browser: Browser, args: &Args) -> anyhow::Result<()> {
             object["held"] = message.is_held().into();
             writeln!(out, "{object}")?;
         } else {
+            if let Some(letter) = message.dead_letter() {
+                writeln!(out, "{}", print::explain(&message, letter))?;
+            }
             print::body(&mut out, message.body(), is_terminal)?;
         }
     }

@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io::{BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -16,7 +16,6 @@ use keelmq_client::{Delivery, Get, MessageId, Queue, Reason};
 use super::locate::Target;
 use super::print;
 
-const NO_MESSAGE: u8 = 3;
 /// Gets are pipelined, up to so many or about so many bytes.
 const MAX_BATCH: u64 = 256;
 const BATCH_BYTES: u64 = 8 << 20;
@@ -65,7 +64,7 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         Reason::NO_MSG_AVAILABLE,
         args.queue
     ));
-    Ok(NO_MESSAGE.into())
+    Ok(super::NO_MESSAGE.into())
 }
 
 /// Returns how many it took.
@@ -85,6 +84,7 @@ async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
         taken += batch.len() as u64;
         if args.backout {
             // They stay held until the end, or the next get would take them again.
+            batch.iter_mut().for_each(|message| _ = message.take_body());
             to_back_out.append(&mut batch);
         }
         try_join_all(batch.into_iter().map(Delivery::ack_pipelined)).await?;
@@ -106,7 +106,7 @@ fn write(out: &mut Option<BufWriter<File>>, batch: &[Delivery], args: &Args) -> 
     let out = match (out, &args.out) {
         (Some(out), _) => out,
         (out, Some(path)) => out.insert(BufWriter::new(
-            File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
+            create_durably(path).with_context(|| format!("cannot write {}", path.display()))?,
         )),
         (out, None) => out.insert(BufWriter::new(std::io::stdout().as_fd().try_clone_to_owned()?.into())),
     };
@@ -123,4 +123,13 @@ fn write(out: &mut Option<BufWriter<File>>, batch: &[Delivery], args: &Args) -> 
         out.get_ref().sync_data()?;
     }
     Ok(())
+}
+
+/// A new file survives a power cut only once its folder is synced.
+fn create_durably(path: &Path) -> std::io::Result<File> {
+    let file = File::create(path)?;
+    if file.metadata()?.is_file() {
+        path.canonicalize()?.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())?;
+    }
+    Ok(file)
 }

@@ -21,6 +21,9 @@ pub struct Target {
     /// The queue manager to use, if several run on this machine
     #[arg(long, global = true, value_name = "NAME")]
     pub qmgr: Option<String>,
+    /// The SVRCONN channel to connect through
+    #[arg(long, global = true, value_name = "NAME")]
+    channel: Option<String>,
 }
 
 /// The folder that holds each queue manager's data folder.
@@ -38,7 +41,11 @@ pub fn folder_name(qmgr: &str) -> String {
 
 impl Target {
     pub async fn connect(&self, command: &str) -> anyhow::Result<Client> {
-        let client = Options::new().application(format!("keelmq {command}")).connect(self.address()?).await?;
+        let options = self
+            .channel
+            .iter()
+            .fold(Options::new().application(format!("keelmq {command}")), Options::channel);
+        let client = options.connect(self.address()?).await?;
         if let Some(wanted) = self.qmgr.as_ref().filter(|wanted| *wanted != client.qmgr()) {
             bail!(
                 "Q_MGR_NAME_ERROR (2058): The broker that answered is {}, not {wanted}. Name its address with --server.",

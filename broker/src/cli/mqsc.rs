@@ -79,15 +79,19 @@ impl Session {
     fn run_script(&mut self, mut script: impl BufRead) -> anyhow::Result<()> {
         let mut splitter = Splitter::new(1);
         for number in 1.. {
-            let mut line = String::new();
+            let mut line = Vec::new();
             let length = (&mut script)
                 .take(MAX_SCRIPT.into())
-                .read_line(&mut line)
-                .with_context(|| format!("cannot read line {number} as UTF-8 text"))?;
+                .read_until(b'\n', &mut line)
+                .with_context(|| format!("cannot read line {number}"))?;
             if length == MAX_SCRIPT as usize {
                 bail!("line {number} has more than {MAX_SCRIPT} bytes, so this is not an MQSC script");
             }
-            let statements = if length == 0 { splitter.finish() } else { splitter.push_line(&line) };
+            let statements = if length == 0 {
+                splitter.finish()
+            } else {
+                splitter.push_line(&String::from_utf8_lossy(&line))
+            };
             if !self.run_until_end(statements)? || length == 0 {
                 break;
             }
@@ -169,19 +173,21 @@ impl Session {
     }
 
     /// For completion. A failure here shows at the next command.
-    pub fn queue_names(&self) -> Vec<String> {
-        let names = self.broker.as_ref().and_then(|(runtime, client)| {
-            let output =
-                runtime.block_on(client.mqsc_with("DISPLAY QUEUE(*)", OutputFormat::Json, 1)).ok()?;
+    pub fn object_names(&self) -> Vec<String> {
+        let of_type = |keyword: &str| -> Option<Vec<String>> {
+            let (runtime, client) = self.broker.as_ref()?;
+            let output = runtime
+                .block_on(client.mqsc_with(&format!("DISPLAY {keyword}(*)"), OutputFormat::Json, 1))
+                .ok()?;
             let report: serde_json::Value = serde_json::from_str(&output.text).ok()?;
             Some(
                 report["objects"]
                     .as_array()?
                     .iter()
-                    .filter_map(|object| Some(object["queue"].as_str()?.to_owned()))
+                    .filter_map(|object| Some(object[keyword].as_str()?.to_owned()))
                     .collect(),
             )
-        });
-        names.unwrap_or_default()
+        };
+        ["queue", "channel", "listener"].into_iter().filter_map(of_type).flatten().collect()
     }
 }

@@ -1,14 +1,36 @@
 //! How `get` and `browse` print a message.
 
 use std::io::Write;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use keelmq_client::Received;
+use keelmq_client::{DeadLetter, Received};
+use keelmq_protocol::one_line;
 use serde_json::{Value, json};
 
 fn time(time: SystemTime) -> Value {
     json!(jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX).to_string())
+}
+
+fn time_of_death(letter: &DeadLetter) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(letter.time)
+}
+
+fn dead_letter_json(letter: &DeadLetter) -> Value {
+    json!({
+        "reason": letter.cause.reason.0, "reason_name": letter.cause.reason.name(), "queue": letter.intended.queue, "qmgr": letter.intended.qmgr,
+        "time": time(time_of_death(letter)), "by": letter.by, "by_qmgr": letter.by_qmgr, "text": letter.cause.text,
+    })
+}
+
+/// One line on why a message is a dead letter.
+pub fn explain(message: &Received, letter: &DeadLetter) -> String {
+    let time = jiff::Timestamp::try_from(time_of_death(letter)).unwrap_or(jiff::Timestamp::MAX);
+    let DeadLetter { cause, intended, by_qmgr, by, .. } = letter;
+    one_line(&format!(
+        "Dead letter {} was meant for {intended}. {by} on {by_qmgr} gave it up at {time:.0}, because of {cause}",
+        message.id()
+    ))
 }
 
 /// A field that the message lacks is left out.
@@ -29,6 +51,8 @@ pub fn to_json(message: &Received) -> Value {
         ("content_type", json!(message.content_type())),
         ("expires_at", json!(message.expires_at().map(time))),
         ("user", json!(message.user())),
+        ("destination", json!(message.destination().map(ToString::to_string))),
+        ("dead_letter", json!(message.dead_letter().map(dead_letter_json))),
     ];
     fields.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(name, value)| object[name] = value);
     object

@@ -10,7 +10,9 @@ use super::mqsc::Session;
 use crate::mqsc::{Splitter, completions};
 
 struct Helper {
-    queues: Vec<String>,
+    names: Vec<String>,
+    /// The earlier lines of a continued command.
+    so_far: String,
 }
 
 impl Completer for Helper {
@@ -22,7 +24,8 @@ impl Completer for Helper {
         cursor: usize,
         _: &Context<'_>,
     ) -> rustyline::Result<(usize, Vec<String>)> {
-        Ok(completions(&line[..cursor], &self.queues))
+        let (start, words) = completions(&format!("{} {}", self.so_far, &line[..cursor]), &self.names);
+        Ok((start - self.so_far.len() - 1, words))
     }
 }
 
@@ -51,7 +54,8 @@ pub fn run(session: &mut Session) -> anyhow::Result<()> {
 
     let mut splitter = Splitter::new(1);
     loop {
-        editor.set_helper(Some(Helper { queues: session.queue_names() }));
+        editor
+            .set_helper(Some(Helper { names: session.object_names(), so_far: splitter.so_far().to_owned() }));
         let prompt =
             if splitter.is_continuing() { "   +> ".to_owned() } else { format!("{}> ", session.qmgr()) };
         let statements = match editor.readline(&prompt) {

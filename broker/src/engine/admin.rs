@@ -2,6 +2,7 @@
 
 use keelmq_protocol::{Reason, Refusal};
 
+use super::channels::check_complete;
 use super::state::Object;
 use super::{Engine, in_mqsc};
 use crate::journal::{Id, Record};
@@ -44,10 +45,11 @@ impl Engine {
             if kind == Kind::QueueManager { self.qmgr() } else { self.find(kind.namespace(), name)? };
         if object.kind != kind {
             let text = format!(
-                "{} is a {}, not a {}. Write {object}, or delete it to change its type.",
+                "{} has type {}, not {}. Write {}, or delete it to change its type.",
                 object.name,
                 object.kind.keyword(),
-                kind.keyword()
+                kind.keyword(),
+                object.in_alter()
             );
             return Err(Refusal::new(Reason::OBJECT_TYPE_ERROR, text));
         }
@@ -105,10 +107,18 @@ impl Engine {
             None => {
                 self.check_room_for_object()?;
                 let id = self.state.take_ids(1);
-                self.store_object(Object::new(id, *kind, name.clone(), attributes, None));
+                let object = Object::new(id, *kind, name.clone(), attributes, None);
+                check_definition(&object)?;
+                self.store_object(object);
+                self.review_channels_after(id);
                 Ok(self.notes_on(id, &definition.attributes))
             }
         }
+    }
+
+    /// The messages on a local queue. Other objects have none.
+    pub fn depth(&self, object: &Object) -> u64 {
+        if object.kind == Kind::LocalQueue { self.state.queue(object.id).depth } else { 0 }
     }
 
     /// Returns notes.
@@ -131,8 +141,23 @@ impl Engine {
             .activity
             .get(&id)
             .map_or((0, 0), |activity| (activity.openers.len(), activity.reading_handles));
-        let retargeted = old.attributes.text("TARGET") != new.attributes.text("TARGET");
-        if (retargeted && openers > 0) || (!new.rules.shared && reading > 1) {
+        check_definition(&new)?;
+        let changes = |name| old.attributes.get(name) != new.attributes.get(name);
+        let reroutes = ["TARGET", "RNAME", "RQMNAME", "XMITQ", "USAGE"].into_iter().any(changes);
+        if changes("USAGE")
+            && old.kind == Kind::LocalQueue
+            && (self.state.queue(id).depth > 0 || self.channel_on(id).is_some())
+        {
+            let text = format!(
+                "{old} holds messages or serves a channel, so its USAGE cannot change. Empty it, and stop its channel."
+            );
+            return Err(Refusal::new(Reason::OBJECT_IN_USE, text));
+        }
+        if changes("XMITQ") && old.kind.sends() {
+            self.free_channel(id)?;
+        }
+        let old = &self.state.catalog[id];
+        if (reroutes && openers > 0) || (!new.rules.shared && reading > 1) {
             if !definition.force {
                 let text = format!(
                     "{old} is open in {openers} handles, which this change would break. Close them first, or add FORCE."
@@ -147,22 +172,46 @@ impl Engine {
         let openers = self.activity_of(id).openers.first().copied();
         if let Some(path) = openers
             .and_then(|(connection, handle)| self.handle_of(connection, handle).ok())
-            .map(|handle| handle.path)
+            .map(|handle| handle.route.path)
         {
             self.feed(path.queue);
         }
+        self.review_channels_after(id);
         Ok(self.notes_on(id, &definition.attributes))
+    }
+
+    fn review_channels_after(&mut self, changed: Id) {
+        let object = &self.state.catalog[changed];
+        if object.rules.transmits
+            || matches!(object.kind.namespace(), Namespace::Channel | Namespace::QueueManager)
+        {
+            self.review_channels(Some(changed));
+        }
     }
 
     pub fn delete(&mut self, kind: Kind, name: &str, purge: bool) -> Result<(), Refusal> {
         let object = self.find_idle(kind, name)?;
-        let depth = if kind == Kind::LocalQueue { self.state.queue(object.id).depth } else { 0 };
+        let depth = self.depth(object);
         if depth > 0 && !purge {
             let text =
                 format!("{object} holds {depth} messages. Drain it first, or add PURGE to discard them.");
             return Err(Refusal::new(Reason::Q_NOT_EMPTY, text));
         }
-        self.remove_object(object.id);
+        let (id, is_channel) = (object.id, kind.namespace() == Namespace::Channel);
+        let user = self.channel_on(id).map(|channel| format!("serves {channel}. Run STOP {channel} first"));
+        if let Some(why) = user.or_else(|| {
+            self.channels.listening.contains_key(&id).then(|| format!("is running. Run STOP {object} first"))
+        }) {
+            return Err(Refusal::new(Reason::OBJECT_IN_USE, format!("{object} {why}.")));
+        }
+        if is_channel {
+            self.free_channel(id)?;
+            self.forget_channel(id);
+        }
+        self.remove_object(id);
+        if is_channel {
+            self.review_channels(None);
+        }
         Ok(())
     }
 
@@ -183,7 +232,7 @@ impl Engine {
                 format!("is open in {openers} handles. Stop the applications that use it first")
             }
             Some(queue) if queue.uncommitted > 0 || queue.has_held() => {
-                "has messages that a client holds or has not committed. Wait until they are settled"
+                "has messages that a client holds or has not committed, or that a channel has in doubt. Wait until they are settled"
                     .to_owned()
             }
             _ => return Ok(object),
@@ -229,4 +278,9 @@ impl Engine {
         };
         object.kind.attributes().iter().filter_map(note).collect()
     }
+}
+
+/// A supplied object is only a pattern, and may lack anything.
+fn check_definition(object: &Object) -> Result<(), Refusal> {
+    if object.kind.default_object() == Some(&object.name) { Ok(()) } else { check_complete(object) }
 }

@@ -19,9 +19,9 @@ impl Engine {
         selector: &Selector,
         after: u64,
         count: u32,
+        bodies: bool,
     ) -> Result<(), Refusal> {
-        let path = self.handle_of(call.connection, handle)?.path;
-        self.check_gets_allowed(path)?;
+        let path = self.readable_path(call.connection, handle)?;
         let count = count.clamp(1, MAX_BROWSE) as usize;
         let (key, queue, messages) =
             (self.state.queue_key(path.queue), self.state.queue(path.queue), &self.state.messages);
@@ -33,12 +33,14 @@ impl Engine {
             bytes += u64::from(self.state.body_length(*slot));
             has_room
         });
+        let longest = page.iter().map(|slot| self.state.body_length(*slot)).max().filter(|_| bodies);
+        self.check_client_channel(call.connection, longest.unwrap_or(0).into())?;
         let next = page.last().filter(|_| page.len() < found).map(|last| messages[*last].place.0);
 
         let mut position = queue.changed_at;
         for slot in page.into_iter().filter(|slot| !self.state.is_expired(*slot, self.now.wall)) {
             let held = messages[slot].status != Status::Ready;
-            let (needs, output) = self.outgoing(call.number, Purpose::Browse { held }, slot);
+            let (needs, output) = self.outgoing(call.number, Purpose::Browse { held, bodies }, slot);
             position = position.max(needs);
             self.gate.send(position, call.connection, output);
         }

@@ -1,8 +1,9 @@
-//! Emptying and retiring the oldest segment.
+//! Emptying segments, and giving them up.
 //!
 //! Compaction logs the present state of whatever still lives in that segment, never its old records.
 //! The driver reads the bytes, so everything is checked again here when they come back.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -23,6 +24,7 @@ pub enum Subject {
     Object(Id),
     Message(Id),
     Chunk(Id, u32),
+    Link(Id),
 }
 
 impl Subject {
@@ -32,35 +34,60 @@ impl Subject {
             Record::Define { object, .. } => Some(Self::Object(*object)),
             Record::Message { state, .. } => Some(Self::Message(state.id)),
             Record::Chunk { message, index } => Some(Self::Chunk(*message, *index)),
+            Record::Link { link, .. } => Some(Self::Link(*link)),
             _ => None,
         }
     }
 }
 
 impl Engine {
-    /// The oldest segment, if it is time to copy what lives there. `stuck_at` is one that cannot be emptied.
-    pub fn segment_to_compact(&mut self, stuck_at: Option<u32>) -> Option<u32> {
+    /// The segment from which it is time to copy what lives there. `stuck` are those that cannot be emptied.
+    pub fn segment_to_compact(&mut self, stuck: &BTreeSet<u32>) -> Option<u32> {
         let (oldest, size) = (self.tail.oldest_segment(), u64::from(self.tail.segment_size().bytes()));
-        let sealed = u64::from(self.gate.synced().segment() - oldest);
-        let usage = &self.state.usage;
-        let live = usage.live
-            - (oldest + sealed as u32..=self.tail.end().segment()).map(|open| usage.of(open)).sum::<u64>();
-        let garbage = sealed * size - live;
-        self.compaction_behind = stuck_at != Some(oldest) && garbage > 2 * live + FAR_BEHIND * size;
-        let due = match () {
-            () if stuck_at == Some(oldest) => false,
-            () if self.disk_full => garbage > live / 8 + size / 2,
-            // A few definitions or stragglers are cheap to move, and would pin all that follows.
-            () if usage.of(oldest) < size / 64 => garbage > SLACK * size,
-            () => garbage > live * 3 / 4 + SLACK * size,
-        };
-        due.then_some(oldest)
+        let (open, usage) = (self.gate.synced().segment(), &self.state.usage);
+        if self.must_pick_and_choose(stuck) {
+            self.compaction_behind = false;
+            let candidates = self
+                .sealed_files()
+                .filter(|segment| !stuck.contains(segment) && (1..size / 2).contains(&usage.of(*segment)));
+            return candidates.min_by_key(|segment| usage.of(*segment));
+        }
+        let live = usage.live - (open..=self.tail.end().segment()).map(|open| usage.of(open)).sum::<u64>();
+        let garbage = (u64::from(open - oldest) - self.tail.hollow_segments().len() as u64) * size - live;
+        self.compaction_behind = garbage > 2 * live + FAR_BEHIND * size;
+        // A few definitions or stragglers are cheap to move, and would pin all that follows.
+        let tolerated = SLACK * size + if usage.of(oldest) < size / 64 { 0 } else { live * 3 / 4 };
+        (garbage > tolerated && usage.of(oldest) > 0).then_some(oldest)
+    }
+
+    /// Going oldest first reaches new garbage only after copying the whole backlog. A full disk has no
+    /// room for that, and an unreadable message stops it.
+    fn must_pick_and_choose(&self, stuck: &BTreeSet<u32>) -> bool {
+        self.disk_full || stuck.contains(&self.tail.oldest_segment())
+    }
+
+    fn sealed_files(&self) -> impl Iterator<Item = u32> {
+        (self.tail.oldest_segment()..self.gate.synced().segment())
+            .filter(|segment| !self.tail.hollow_segments().contains(segment))
+    }
+
+    /// An empty segment whose file is needed before its turn comes.
+    pub fn segment_to_hollow(&self, stuck: &BTreeSet<u32>) -> Option<u32> {
+        self.must_pick_and_choose(stuck).then(|| {
+            self.sealed_files().find(|segment| self.state.usage.of(*segment) == 0 && !stuck.contains(segment))
+        })?
+    }
+
+    pub fn hollow_out(&mut self, segment: u32) -> Arc<Segment> {
+        assert_eq!(self.state.usage.of(segment), 0, "nothing comes to life in a sealed segment");
+        self.tail.hollow_out(segment)
     }
 
     /// Pins the record if it is still what keeps its subject.
     pub fn pin_if_live(&self, subject: Subject, extent: Extent) -> Option<Pinned> {
         let current = match subject {
             Subject::Object(id) => self.state.catalog.get(id)?.logged,
+            Subject::Link(id) => self.state.links.logged(id),
             Subject::Message(id) => self.state.messages[self.state.messages.find(id)?].home.extent(),
             Subject::Chunk(id, index) => match self.state.long_bodies.get(&id)?.chunks.get(&index)? {
                 Chunk::Logged(extent) => Some(*extent),
@@ -80,6 +107,7 @@ impl Engine {
                 let slot = self.state.messages.find(state.id).expect("it is live");
                 Record::Message { state: self.present_state(slot), envelope }
             }
+            Record::Link { link, .. } => Record::Link { link, state: self.state.links[link].clone() },
             unchanged => unchanged,
         };
         self.log_behind(copy, body);
@@ -97,11 +125,16 @@ impl Engine {
             standing: match entry.status {
                 Status::Pending => Standing::PutIn(messages.units[&slot]),
                 Status::Taken => Standing::TakenIn(messages.units[&slot]),
+                Status::Bound => {
+                    let (link, number) = messages.bindings[&slot];
+                    Standing::Bound { link, number }
+                }
                 Status::Ready | Status::Held | Status::Damaged => Standing::Queued,
             },
             backout_count: entry.backout_count,
             expires_at: messages.expiry_times.get(&slot).copied(),
             chunked_length: self.state.long_bodies.get(&entry.id).and_then(|body| body.length),
+            header: messages.headers.get(&slot).cloned(),
         }
     }
 

@@ -3,13 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use keelmq_protocol::{Refusal, SessionId};
+use keelmq_protocol::limits::MAX_BODY;
+use keelmq_protocol::{Quoted, Reason, Refusal, SessionId};
 
+use super::admission::too_long;
 use super::handles::Handle;
 use super::put::LongPut;
 use super::readers::Reader;
 use super::units::{Held, OpenUnit};
 use super::{Call, Engine};
+use crate::journal::Id;
+use crate::objects::{DEFAULT_CLIENT_CHANNEL, Kind, Namespace};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(u64);
@@ -35,6 +39,8 @@ pub enum Parting {
 pub(super) struct Connection {
     pub peer: Peer,
     pub session: SessionId,
+    /// Its SVRCONN, unless the supplied one is gone.
+    pub channel: Option<Id>,
     pub last_number: u64,
     /// A handle that a command broke keeps the reason until it is closed.
     pub handles: BTreeMap<u32, Result<Handle, Refusal>>,
@@ -44,16 +50,22 @@ pub(super) struct Connection {
     pub last_delivery: u64,
     pub units: BTreeMap<u64, OpenUnit>,
     pub long_put: Option<LongPut>,
-    pub logged_a_body: bool,
 }
 
 impl Engine {
     /// `session` must be random: message ids are made from it.
-    pub fn connect(&mut self, peer: Peer, session: SessionId) -> ConnectionId {
-        self.last_connection += 1;
+    pub fn connect(
+        &mut self,
+        peer: Peer,
+        session: SessionId,
+        channel: Option<&str>,
+    ) -> Result<ConnectionId, Refusal> {
+        let channel = self.admit_client(&peer, channel)?;
+        let id = self.new_connection_id();
         let connection = Connection {
             peer,
             session,
+            channel,
             last_number: 0,
             handles: BTreeMap::new(),
             readers: BTreeMap::new(),
@@ -61,10 +73,68 @@ impl Engine {
             last_delivery: 0,
             units: BTreeMap::new(),
             long_put: None,
-            logged_a_body: false,
         };
-        self.connections.insert(ConnectionId(self.last_connection), connection);
+        self.connections.insert(id, connection);
+        channel.into_iter().for_each(|channel| _ = self.activity_of(channel).clients.insert(id));
+        Ok(id)
+    }
+
+    pub(super) fn new_connection_id(&mut self) -> ConnectionId {
+        self.last_connection += 1;
         ConnectionId(self.last_connection)
+    }
+
+    fn admit_client(&self, peer: &Peer, named: Option<&str>) -> Result<Option<Id>, Refusal> {
+        let found = self.state.catalog.find(Namespace::Channel, named.unwrap_or(DEFAULT_CLIENT_CHANNEL));
+        let Some(channel) = found.filter(|channel| channel.kind == Kind::ServerConnection) else {
+            let Some(name) = named else { return Ok(None) };
+            let text = format!(
+                "{} has no client channel {}. Make it with DEFINE CHANNEL and CHLTYPE(SVRCONN).",
+                self.qmgr().name,
+                Quoted(name)
+            );
+            return Err(Refusal::new(Reason::UNKNOWN_CHANNEL_NAME, text));
+        };
+        // Nothing may lock out the administrator who could mend it.
+        if peer.administers && named.is_none() {
+            return Ok(None);
+        }
+        self.check_not_stopped(channel)?;
+        let clients = self.activity.get(&channel.id).map_or(0, |activity| activity.clients.len() as u64);
+        let limit = channel.attributes.number("MAXINST");
+        if clients >= limit {
+            let text = format!(
+                "{channel} has {clients} clients, and MAXINST({limit}). Try again later, or raise it with ALTER {} MAXINST(n).",
+                channel.in_alter()
+            );
+            return Err(Refusal::new(Reason::CHANNEL_NOT_AVAILABLE, text));
+        }
+        Ok(Some(channel.id))
+    }
+
+    /// The longest body of a client's channel, and the most seconds between its heartbeats if it has a most.
+    pub fn client_terms(&self, connection: ConnectionId) -> (u32, Option<u64>) {
+        match self.connections[&connection].channel.map(|channel| &self.state.catalog[channel]) {
+            Some(channel) => (
+                self.max_length_of(channel) as u32,
+                Some(channel.attributes.number("HBINT")).filter(|seconds| *seconds > 0),
+            ),
+            None => (MAX_BODY, None),
+        }
+    }
+
+    /// A channel that carries the longest body of all has no limit of its own.
+    pub(super) fn check_client_channel(&self, connection: ConnectionId, length: u64) -> Result<(), Refusal> {
+        let Some(channel) = self.connections[&connection].channel.map(|channel| &self.state.catalog[channel])
+        else {
+            return Ok(());
+        };
+        match self.max_length_of(channel) {
+            limit if length > limit && limit < MAX_BODY.into() => {
+                Err(too_long(channel, limit, length, Reason::DATA_LENGTH_ERROR))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Rolls back what is open, and returns what is held.
@@ -87,7 +157,8 @@ impl Engine {
         while let Some((&handle, _)) = self.connection(id).handles.first_key_value() {
             self.close(id, handle).expect("the handle is open");
         }
-        self.connections.remove(&id);
+        let channel = self.connections.remove(&id).and_then(|connection| connection.channel);
+        channel.into_iter().for_each(|channel| _ = self.activity_of(channel).clients.remove(&id));
         self.dispatch();
     }
 

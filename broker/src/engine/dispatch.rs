@@ -9,7 +9,7 @@ use super::readers::{Appetite, Want};
 use super::state::{Slot, Status};
 use super::units::Held;
 use super::{Call, Engine, Purpose};
-use crate::journal::{Id, Record};
+use crate::journal::{Header, Id, Record};
 
 impl Engine {
     /// Offers every message that has become ready.
@@ -23,7 +23,11 @@ impl Engine {
                 .find(message)
                 .filter(|slot| self.state.messages[*slot].status == Status::Ready)
             {
-                self.feed(self.state.queue_of(slot).id);
+                let queue = self.state.queue_of(slot).id;
+                if matches!(self.state.messages.headers.get(&slot), Some(Header::Transit(_))) {
+                    self.channels.fed.insert(queue);
+                }
+                self.feed(queue);
             }
         }
         self.state.became_ready = ready;
@@ -89,8 +93,11 @@ impl Engine {
     }
 
     pub(super) fn deliver(&mut self, call: Call, slot: Slot) {
-        self.state.set_status(slot, Status::Held);
         let (message, length) = (self.state.messages[slot].id, self.state.body_length(slot));
+        if let Err(too_long) = self.check_client_channel(call.connection, length.into()) {
+            return self.fail_reader(call, too_long);
+        }
+        self.state.set_status(slot, Status::Held);
         let connection = self.connection(call.connection);
         connection.last_delivery += 1;
         let delivery = connection.last_delivery;

@@ -1,4 +1,4 @@
-//! Opening a queue: from a name to the queue behind it, by way of an alias or a model.
+//! Handles: opening and closing a queue, and making one from a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,8 +6,9 @@ use keelmq_protocol::limits::MAX_NAME;
 use keelmq_protocol::{Address, Quoted, Reason, Refusal, check_name};
 
 use super::readers::Want;
+use super::routing::{Path, Route, check_not_reserved};
 use super::state::Object;
-use super::{Call, ConnectionId, Engine, in_mqsc};
+use super::{Call, ConnectionId, Engine};
 use crate::journal::{Id, Record};
 use crate::objects::{Attributes, DEFAULT_MODEL, Kind, Namespace, Value};
 
@@ -15,27 +16,9 @@ const DEFAULT_DYNAMIC_NAME: &str = "AMQ.*";
 /// The hexadecimal digits that replace the `*` of a dynamic name.
 const UNIQUE_ENDING: usize = 16;
 
-/// The objects that a name leads through.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Path {
-    pub alias: Option<Id>,
-    pub queue: Id,
-}
-
-impl Path {
-    /// The first gives the defaults, and any may inhibit.
-    pub fn objects(self) -> impl Iterator<Item = Id> {
-        self.alias.into_iter().chain([self.queue])
-    }
-
-    pub fn first(self) -> Id {
-        self.alias.unwrap_or(self.queue)
-    }
-}
-
 #[derive(Debug)]
 pub(super) struct Handle {
-    pub path: Path,
+    pub route: Route,
     /// Whether it made the temporary queue, which then ends with it.
     owns_queue: bool,
     pub produces: bool,
@@ -55,6 +38,8 @@ pub(super) struct Activity {
     /// Readers that can take a message now, by what they want and then by their turn.
     pub waiting: BTreeMap<(Want, u64), Call>,
     pub expired: u64,
+    /// Of a client channel.
+    pub clients: BTreeSet<ConnectionId>,
 }
 
 impl Engine {
@@ -83,21 +68,29 @@ impl Engine {
             );
             return Err(Refusal::new(Reason::HANDLE_NOT_AVAILABLE, text));
         }
-        let named = self.look_up(connection, address)?;
-        let from_model = named.kind == Kind::ModelQueue;
-        let path = match dynamic_name {
-            _ if from_model => {
-                self.make_from_model(connection, named.id, dynamic_name.unwrap_or(DEFAULT_DYNAMIC_NAME))?
+        let model = self
+            .state
+            .catalog
+            .find(Namespace::Queue, &address.queue)
+            .filter(|named| named.kind == Kind::ModelQueue && self.is_here(address.qmgr.as_deref()));
+        let from_model = model.is_some();
+        let route = match (model, dynamic_name) {
+            (Some(model), _) => {
+                self.make_from_model(connection, model.id, dynamic_name.unwrap_or(DEFAULT_DYNAMIC_NAME))?
             }
-            Some(_) => {
-                let text = format!("{named} is not a model, so no queue can be made from it. Name a QMODEL.");
+            (None, Some(_)) => {
+                let text = format!(
+                    "{} is not a model, so no queue can be made from it. Name a QMODEL.",
+                    self.find(Namespace::Queue, &address.queue)?
+                );
                 return Err(Refusal::new(Reason::OBJECT_TYPE_ERROR, text));
             }
-            None => self.path_from(named)?,
+            (None, None) => self.resolve(address, self.connections[&connection].peer.administers)?,
         };
+        let path = route.path;
         let owns_queue = from_model && self.state.catalog[path.queue].rules.temporary;
         let opened = Handle {
-            path,
+            route,
             owns_queue,
             produces: producer,
             reads: false,
@@ -108,14 +101,14 @@ impl Engine {
         path.objects().for_each(|object| _ = self.activity_of(object).openers.insert((connection, handle)));
         self.activity_of(path.queue).producing_handles += u64::from(producer);
         self.depends_on = self.state.catalog.changed_at;
-        Ok(self.state.catalog[path.first()].name.clone())
+        Ok(if from_model { &self.state.catalog[path.queue].name } else { &address.queue }.clone())
     }
 
     pub(super) fn close(&mut self, connection: ConnectionId, handle: u32) -> Result<(), Refusal> {
         let closed = Refusal::new(Reason::HOBJ_ERROR, format!("Handle {handle} was closed."));
         let owned = self.break_handle(connection, handle, &closed).filter(|handle| handle.owns_queue);
         self.connection(connection).handles.remove(&handle).map(drop).ok_or_else(|| not_open(handle))?;
-        if let Some(Handle { path, .. }) = owned {
+        if let Some(Handle { route: Route { path, .. }, .. }) = owned {
             let text = format!(
                 "{} was temporary, and the client that made it has closed it.",
                 self.state.catalog[path.queue]
@@ -143,10 +136,11 @@ impl Engine {
         }
         let broken = self.connection(connection).handles.insert(handle, Err(why.clone()))?.ok()?;
         broken
+            .route
             .path
             .objects()
             .for_each(|object| _ = self.activity_of(object).openers.remove(&(connection, handle)));
-        let activity = self.activity_of(broken.path.queue);
+        let activity = self.activity_of(broken.route.path.queue);
         activity.producing_handles -= u64::from(broken.produces);
         activity.reading_handles -= u64::from(broken.reads);
         Some(broken)
@@ -170,78 +164,25 @@ impl Engine {
         self.activity.entry(object).or_default()
     }
 
-    /// Finds the object that a client names, if the client may use it.
-    pub(super) fn look_up(&self, connection: ConnectionId, address: &Address) -> Result<&Object, Refusal> {
-        let (name, qmgr) = (&address.queue, &self.state.catalog.qmgr().name);
-        if let Some(other) = address.qmgr.as_ref().filter(|named| *named != qmgr) {
-            let text = format!("This is queue manager {qmgr}, and it has no route to {}.", Quoted(other));
-            return Err(Refusal::new(Reason::UNKNOWN_REMOTE_Q_MGR, text));
-        }
-        if name != DEFAULT_MODEL {
-            self.check_not_reserved(connection, name)?;
-        }
-        self.find(Namespace::Queue, name)
-    }
-
-    fn check_not_reserved(&self, connection: ConnectionId, name: &str) -> Result<(), Refusal> {
-        if name.starts_with("SYSTEM.") && !self.connections[&connection].peer.administers {
+    /// The path of a handle whose messages may be got now.
+    pub(super) fn readable_path(&mut self, connection: ConnectionId, handle: u32) -> Result<Path, Refusal> {
+        let Route { path, onward } = self.handle_of(connection, handle)?.route.clone();
+        if let Some(address) = onward {
             let text = format!(
-                "Queue {} is the queue manager's own, and only an administrator may use it. \
-                 Connect through the Unix socket as root or as the broker's user.",
-                Quoted(name)
+                "The queue is {address}, on another queue manager, and takes only puts from here. Connect there to get."
             );
-            return Err(Refusal::new(Reason::NOT_AUTHORIZED, text));
+            return Err(Refusal::new(Reason::OPTION_NOT_VALID_FOR_TYPE, text));
         }
-        Ok(())
-    }
-
-    /// Finds an object, or says why the name leads nowhere.
-    pub fn find(&self, namespace: Namespace, name: &str) -> Result<&Object, Refusal> {
-        let catalog = &self.state.catalog;
-        catalog.find(namespace, name).ok_or_else(|| {
-            let twin = catalog.starting_with(namespace, "").find(|object| object.name.eq_ignore_ascii_case(name));
-            let remedy = match (check_name(name), twin) {
-                (Err(why), _) => format!("That cannot be a name: {why}."),
-                (_, Some(twin)) => format!(
-                    "There is a {twin}, which differs only in case. MQSC folds a name to capitals unless it is in quotes."
-                ),
-                _ => format!("Check the name, or make it with DEFINE QLOCAL({}).", in_mqsc(name)),
-            };
-            let text = format!("{} has no {} {}. {remedy}", catalog.qmgr().name, namespace.noun(), Quoted(name));
-            Refusal::new(Reason::UNKNOWN_OBJECT_NAME, text)
-        })
-    }
-
-    pub(super) fn path_from(&self, named: &Object) -> Result<Path, Refusal> {
-        match named.kind {
-            Kind::LocalQueue => Ok(Path { alias: None, queue: named.id }),
-            Kind::AliasQueue => {
-                let name = named.attributes.text("TARGET");
-                let remedy = format!("ALTER {named} TARGET(name)");
-                match self.state.catalog.find(Namespace::Queue, name) {
-                    Some(target) if target.kind == Kind::LocalQueue => {
-                        Ok(Path { alias: Some(named.id), queue: target.id })
-                    }
-                    Some(target) => {
-                        let text = format!(
-                            "{named} points to {target}, which holds no messages. Name a local queue with {remedy}."
-                        );
-                        Err(Refusal::new(Reason::ALIAS_BASE_Q_TYPE_ERROR, text))
-                    }
-                    None => {
-                        let text = format!(
-                            "{named} has TARGET({}), and there is no such queue. Define it, or use {remedy}.",
-                            Quoted(name)
-                        );
-                        Err(Refusal::new(Reason::UNKNOWN_ALIAS_BASE_Q, text))
-                    }
-                }
-            }
-            _ => {
-                let text = format!("{named} holds no messages. Open it to make a queue from it.");
-                Err(Refusal::new(Reason::OBJECT_TYPE_ERROR, text))
-            }
+        // A QREMOTE that leads back here has no GET attribute, and so allows none.
+        if let Some(remote) = path
+            .objects()
+            .map(|object| &self.state.catalog[object])
+            .find(|object| object.kind == Kind::RemoteQueue)
+        {
+            let text = format!("{remote} takes only puts. Get from {}.", self.state.catalog[path.queue]);
+            return Err(Refusal::new(Reason::OPTION_NOT_VALID_FOR_TYPE, text));
         }
+        self.check_gets_allowed(path).map(|()| path)
     }
 
     fn make_from_model(
@@ -249,8 +190,11 @@ impl Engine {
         connection: ConnectionId,
         model: Id,
         pattern: &str,
-    ) -> Result<Path, Refusal> {
-        self.check_not_reserved(connection, pattern)?;
+    ) -> Result<Route, Refusal> {
+        if !self.connections[&connection].peer.administers {
+            let names = [self.state.catalog[model].name.as_str(), pattern];
+            names.into_iter().filter(|name| *name != DEFAULT_MODEL).try_for_each(check_not_reserved)?;
+        }
         let id = self.state.take_ids(1);
         // The session keeps a late reply from finding a queue of the same name after a restart.
         let unique = u128::from_le_bytes(self.connections[&connection].session.0) as u64 ^ id.0;
@@ -276,7 +220,7 @@ impl Engine {
         attributes.adopt(Kind::LocalQueue, model);
         attributes.set("DEFTYPE", Value::Text(model.text("DEFTYPE").to_owned()));
         self.store_object(Object::new(id, Kind::LocalQueue, name, attributes, None));
-        Ok(Path { alias: None, queue: id })
+        Ok(Route { path: Path::to(id), onward: None })
     }
 }
 

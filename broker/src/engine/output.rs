@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelmq_protocol::{MessageId, Response, Stamp};
+use keelmq_protocol::{ChannelFrame, MessageId, Outbound, Refusal, Response, Stamp};
 use keelmq_storage::{Pinned, Position};
 
 use super::state::{Chunk, Content, Slot};
 use super::{ConnectionId, Engine};
-use crate::journal::{Envelope, Id};
+use crate::journal::{Envelope, Header, Id};
 
 /// While this much waits at the gate, as it may when the disk stalls, connections are paused.
 const MAX_WAITING_WEIGHT: usize = 16 << 20;
@@ -21,6 +21,9 @@ pub enum Output {
         body: Bytes,
     },
     Message(Outgoing),
+    Channel(Box<ChannelFrame>),
+    /// The connection is to end. A client is told why.
+    Close(Option<Refusal>),
     /// The connection that was paused may be read again.
     Resume,
 }
@@ -31,9 +34,13 @@ impl Output {
         size_of::<Self>()
             + match self {
                 Self::Reply { response: Response::Refused { refusal }, .. } => refusal.text.len(),
+                Self::Reply { response: Response::Redriven { refusals }, .. } => {
+                    refusals.iter().flatten().map(|refusal| refusal.text.len()).sum()
+                }
                 Self::Reply { body, .. } => body.len(),
-                Self::Message(message) => size_of_val(&message.chunks[..]),
-                Self::Resume => 0,
+                Self::Message(message) => message.weight(),
+                Self::Channel(_) => size_of::<ChannelFrame>(),
+                Self::Resume | Self::Close(_) => 0,
             }
     }
 }
@@ -41,7 +48,18 @@ impl Output {
 #[derive(Debug, Clone, Copy)]
 pub enum Purpose {
     Delivery(u64),
-    Browse { held: bool },
+    Browse {
+        held: bool,
+        bodies: bool,
+    },
+    /// Through a channel. The fields are those of [`ChannelFrame::Message`].
+    Transfer {
+        number: Option<u64>,
+        batch: u64,
+        sent_at: u64,
+        hops: u8,
+        may_lighten: bool,
+    },
 }
 
 /// Where to find bytes that the engine does not touch.
@@ -66,11 +84,25 @@ pub struct Outgoing {
     priority: u8,
     backout_count: u16,
     expires_at: Option<u64>,
+    header: Option<Header>,
 }
 
 impl Outgoing {
-    /// The frame that carries the message.
-    pub fn frame(&self, envelope: Envelope) -> Response {
+    /// What it keeps in memory. The engine stops counting a body once its message is acknowledged.
+    fn weight(&self) -> usize {
+        let chunks = self.chunks.iter().map(|chunk| {
+            size_of_val(chunk) + if let Source::Memory(bytes) = chunk { bytes.len() } else { 0 }
+        });
+        chunks.sum::<usize>() + if let Source::Memory(content) = &self.content { content.cost() } else { 0 }
+    }
+
+    /// Adds the frame that carries the message, up to its chunks. `qmgr` is this broker's name.
+    pub fn encode(&self, mut envelope: Envelope, body: Bytes, qmgr: &str, out: &mut Outbound) {
+        let (destination, dead_letter) = match &self.header {
+            Some(Header::Transit(transit)) => (Some(Arc::clone(&transit.destination)), None),
+            Some(Header::Dead(death)) => (None, Some(Box::new(death.to_dead_letter()))),
+            None => (None, None),
+        };
         let stamp = Stamp {
             id: self.message_id,
             persistent: self.persistent,
@@ -79,11 +111,31 @@ impl Outgoing {
             put_time: envelope.put_time,
             expires_at: self.expires_at,
             user: Arc::clone(&envelope.user),
+            destination,
+            dead_letter,
         };
-        let descriptor = envelope.into_descriptor();
+        if let (Purpose::Transfer { .. }, Some(reply_to)) = (self.purpose, &mut envelope.reply_to) {
+            // From here on, "this queue manager" would mean another.
+            reply_to.qmgr.get_or_insert_with(|| qmgr.to_owned());
+        }
+        let (descriptor, length) = (envelope.into_descriptor(), self.length as usize);
         match self.purpose {
-            Purpose::Delivery(delivery) => Response::Delivery { delivery, stamp, descriptor },
-            Purpose::Browse { held } => Response::Browsed { held, stamp, descriptor },
+            Purpose::Delivery(delivery) => {
+                out.push_start(self.number, &Response::Delivery { delivery, stamp, descriptor }, length)
+            }
+            Purpose::Browse { held, .. } => {
+                out.push_start(self.number, &Response::Browsed { held, stamp, descriptor }, length)
+            }
+            Purpose::Transfer { number, batch, sent_at, hops, may_lighten } => {
+                out.push_start(
+                    0,
+                    &ChannelFrame::Message { number, batch, sent_at, hops, may_lighten, stamp, descriptor },
+                    length,
+                );
+            }
+        }
+        if length > 0 {
+            out.push_part(body);
         }
     }
 }
@@ -101,7 +153,14 @@ impl Engine {
             Some(extent) => Source::Log(pin(extent)),
             None => Source::Memory(Arc::clone(&messages.contents[&slot])),
         };
-        let chunks = self.state.long_bodies.get(&entry.id).into_iter().flat_map(|body| body.chunks.values());
+        let has_body = !matches!(purpose, Purpose::Browse { bodies: false, .. });
+        let chunks = self
+            .state
+            .long_bodies
+            .get(&entry.id)
+            .filter(|_| has_body)
+            .into_iter()
+            .flat_map(|body| body.chunks.values());
         let chunks = chunks.map(|chunk| match chunk {
             Chunk::Logged(extent) => Source::Log(pin(*extent)),
             Chunk::Memory(bytes) => Source::Memory(bytes.clone()),
@@ -112,12 +171,13 @@ impl Engine {
             stored: entry.id,
             content,
             chunks: chunks.collect(),
-            length: self.state.body_length(slot),
+            length: if has_body { self.state.body_length(slot) } else { 0 },
             message_id: entry.message_id,
             persistent: entry.is_persistent(),
             priority: entry.priority,
             backout_count: entry.backout_count,
             expires_at: messages.expiry_times.get(&slot).copied(),
+            header: messages.headers.get(&slot).cloned(),
         };
         (after, Output::Message(outgoing))
     }

@@ -8,7 +8,7 @@ use keelmq_protocol::limits::MAX_CREDIT;
 use keelmq_protocol::{CorrelId, MessageId, Reason, Refusal, Response, Selector};
 use keelmq_storage::Position;
 
-use super::handles::Path;
+use super::routing::Path;
 use super::{Call, ConnectionId, Engine};
 use crate::journal::Id;
 
@@ -139,7 +139,7 @@ impl Engine {
     pub(super) fn review_readers(&mut self, object: Id) {
         for (connection, handle) in self.activity_of(object).openers.clone() {
             let Ok(handle) = self.handle_of(connection, handle) else { continue };
-            let (path, readers) = (handle.path, handle.readers.clone());
+            let (path, readers) = (handle.route.path, handle.readers.clone());
             let allowed = self.check_gets_allowed(path);
             for call in readers.into_iter().map(|number| Call { connection, number }) {
                 let after = self.state.catalog.changed_at;
@@ -170,8 +170,8 @@ impl Engine {
     }
 
     fn admit_reader(&mut self, connection: ConnectionId, handle: u32) -> Result<Path, Refusal> {
-        let (path, reads) = self.handle_of(connection, handle).map(|handle| (handle.path, handle.reads))?;
-        self.check_gets_allowed(path)?;
+        let (path, reads) =
+            (self.readable_path(connection, handle)?, self.handle_of(connection, handle)?.reads);
         if self.connection(connection).readers.len() >= MAX_READERS {
             let text = format!(
                 "This connection has {MAX_READERS} consumers and waiting gets, which is the limit. End some, or open another connection."

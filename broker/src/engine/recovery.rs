@@ -4,13 +4,26 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 use keelmq_protocol::encoding;
+use keelmq_protocol::limits::MAX_BODY;
 use keelmq_storage::{Extent, Position, Tail};
 
 use super::output::Gate;
 use super::state::{Chunk, Kept, Object, State};
 use super::{Engine, Now};
 use crate::journal::Record;
-use crate::objects::{Attributes, Kind, Namespace};
+use crate::objects::{
+    Attributes, DEFAULT_CLIENT_CHANNEL, Kind, Namespace, SUPPLIED_DEAD_LETTER_QUEUE, Value,
+};
+
+/// What the engine cannot find out for itself.
+pub struct Origin<'a> {
+    /// For a log that has no queue manager yet.
+    pub new_qmgr_name: &'a str,
+    /// The log's.
+    pub identity: [u8; 16],
+    /// Random, and new at each start: the ids of batches come from it.
+    pub seed: u64,
+}
 
 /// The engine's state while the log is replayed.
 #[derive(Default)]
@@ -34,8 +47,12 @@ impl Recovery {
     }
 
     /// Ends what the last run left open, and supplies the objects that are missing.
-    pub fn finish(mut self, tail: Tail, new_qmgr_name: &str) -> Result<Engine, String> {
+    pub fn finish(mut self, tail: Tail, origin: Origin) -> Result<Engine, String> {
         self.settle_long_bodies()?;
+        self.state
+            .links
+            .drop_undefined()
+            .map_err(|link| format!("it binds messages to link number {}, and does not define it", link.0))?;
         if let Some((_, queue)) =
             self.state.queues.iter().find(|(_, queue)| self.state.catalog.get(queue.id).is_none())
         {
@@ -44,7 +61,7 @@ impl Recovery {
                 queue.id.0
             ));
         }
-        let qmgr = self.qmgr_name().unwrap_or(new_qmgr_name).to_owned();
+        let qmgr = self.qmgr_name().unwrap_or(origin.new_qmgr_name).to_owned();
         let mut engine = Engine {
             state: self.state,
             gate: Gate::new(tail.end()),
@@ -56,6 +73,11 @@ impl Recovery {
             deadlines: BTreeSet::new(),
             last_ticket: 0,
             depends_on: Position::default(),
+            channels: Default::default(),
+            identity: origin.identity,
+            random: fastrand::Rng::with_seed(origin.seed),
+            notices: Vec::new(),
+            logged_a_body: false,
             disk_full: false,
             compaction_behind: false,
         };
@@ -64,13 +86,21 @@ impl Recovery {
             engine.record(Record::Rollback { unit, counted: false }, true);
         }
         engine.state.became_ready.clear();
-        for kind in Kind::ALL {
-            let name = kind.default_object().unwrap_or(&qmgr);
+        let patterns = Kind::ALL.map(|kind| (kind, kind.default_object().unwrap_or(&qmgr)));
+        let others = [
+            (Kind::LocalQueue, SUPPLIED_DEAD_LETTER_QUEUE),
+            (Kind::ServerConnection, DEFAULT_CLIENT_CHANNEL),
+        ];
+        for (kind, name) in patterns.into_iter().chain(others) {
             if engine.state.catalog.find(kind.namespace(), name).is_none() {
-                let id = engine.state.take_ids(1);
-                engine.store_object(Object::new(id, kind, name.to_owned(), Attributes::defaults(kind), None));
+                let (id, mut attributes) = (engine.state.take_ids(1), Attributes::defaults(kind));
+                if others.contains(&(kind, name)) {
+                    attributes.set("MAXMSGL", Value::Number(MAX_BODY.into()));
+                }
+                engine.store_object(Object::new(id, kind, name.to_owned(), attributes, None));
             }
         }
+        engine.review_channels(None);
         Ok(engine)
     }
 

@@ -5,10 +5,12 @@
 //! moves records forward, a record may name a queue that is defined later, or a message that is gone.
 
 mod catalog;
+mod links;
 mod messages;
 mod order;
 mod pages;
 mod queue;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,12 +18,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub use catalog::{Catalog, Object, in_mqsc};
 use foldhash::HashMap;
+use keelmq_protocol::Address;
 use keelmq_storage::{Extent, Position};
+pub use links::Links;
 pub use messages::{Chunk, Content, Entry, Home, LongBody, Messages, Slot, Status};
 pub use queue::Queue;
 use slab::Slab;
+use usage::Usage;
 
-use crate::journal::{Envelope, Id, MessageState, Record, Standing};
+use crate::journal::{Envelope, Header, Id, MessageState, Place, Record, Standing};
 use crate::objects::{Attributes, Kind};
 
 /// Where the record that is being applied was put.
@@ -29,43 +34,6 @@ pub enum Kept {
     Log(Extent),
     /// Nowhere: only its body, if it has one, is kept.
     Memory(Bytes),
-}
-
-/// The bytes of live records in each segment. A segment with none can be freed.
-#[derive(Debug, Default)]
-pub struct Usage {
-    by_segment: BTreeMap<u32, u64>,
-    pub live: u64,
-    /// What non-persistent messages take in memory.
-    pub memory: usize,
-}
-
-impl Usage {
-    pub fn of(&self, segment: u32) -> u64 {
-        self.by_segment.get(&segment).copied().unwrap_or(0)
-    }
-
-    fn add(&mut self, extent: Extent) {
-        *self.by_segment.entry(extent.start().segment()).or_default() += u64::from(extent.length());
-        self.live += u64::from(extent.length());
-    }
-
-    fn remove(&mut self, extent: Extent) {
-        let segment = extent.start().segment();
-        let bytes = self.by_segment.get_mut(&segment).expect("a live record is counted");
-        *bytes -= u64::from(extent.length());
-        if *bytes == 0 {
-            self.by_segment.remove(&segment);
-        }
-        self.live -= u64::from(extent.length());
-    }
-
-    fn remove_chunk(&mut self, chunk: Chunk) {
-        match chunk {
-            Chunk::Logged(extent) => self.remove(extent),
-            Chunk::Memory(bytes) => self.memory -= bytes.len(),
-        }
-    }
 }
 
 #[derive(Debug, Default)]
@@ -79,6 +47,9 @@ pub struct State {
     pub units: BTreeMap<Id, Vec<Id>>,
     /// Ready messages that expire, soonest first.
     pub expiring: BTreeSet<(u64, Id)>,
+    pub links: Links,
+    /// Lets the messages for one queue share its name.
+    destinations: BTreeSet<Arc<Address>>,
     pub usage: Usage,
     /// The messages that became ready since the engine last looked.
     pub became_ready: Vec<Id>,
@@ -152,18 +123,18 @@ impl State {
                     self.enlist(slot, unit);
                 }
             }
-            Record::Commit { unit, first_sequence, puts } => {
-                self.saw(first_sequence + u64::from(puts));
-                self.end_unit(unit, |state, slot| match state.messages[slot].status {
-                    Status::Pending => {
-                        state.relink(slot, |entry| {
-                            (entry.status, entry.place) =
-                                (Status::Ready, entry.place.committed_at(first_sequence))
-                        });
-                        state.mark_released(state.messages[slot].queue, end);
-                    }
-                    _ => state.remove(slot, end),
-                });
+            Record::Commit { unit, first_sequence, puts } => self.commit(unit, first_sequence, puts, end),
+            Record::Move { message, queue, place, header } => {
+                self.move_message(message, queue, place, header, end)
+            }
+            Record::Link { link, state } => self.set_link(link, state, logged),
+            Record::Batch { link, batch, first } => self.begin_batch(link, batch, first),
+            Record::Bind { link, message, number, place } => self.bind(link, message, number, place),
+            Record::Confirm { link, number, batch } => self.confirm(link, number, batch, end),
+            Record::Unbind { link } => self.unbind(link, end),
+            Record::Receive { link, number, batch, unit, first_sequence, puts } => {
+                self.commit(unit, first_sequence, puts, end);
+                self.confirm(link, number, batch, end);
             }
             Record::Rollback { unit, counted } => {
                 self.end_unit(unit, |state, slot| match state.messages[slot].status {
@@ -178,6 +149,11 @@ impl State {
     /// A change that the log need not know: a delivery, its uncounted return, or damage.
     pub fn set_status(&mut self, slot: Slot, status: Status) {
         self.relink(slot, |entry| entry.status = status);
+    }
+
+    /// Holds a fast message that a channel sends. If it comes back, it has this place.
+    pub fn hold_at(&mut self, slot: Slot, place: Place) {
+        self.relink(slot, |entry| (entry.status, entry.place) = (Status::Held, place));
     }
 
     /// Forgets the chunks of a body, such as one whose put was never finished.
@@ -224,6 +200,7 @@ impl State {
 
     fn delete(&mut self, object: Id, end: Position) {
         self.clear(object, end);
+        self.delete_links(object);
         if let Some(key) = self.queue_keys.remove(&object) {
             self.queues.remove(key as usize);
         }
@@ -257,6 +234,7 @@ impl State {
         }
         let (status, unit) = match state.standing {
             Standing::Queued => (Status::Ready, None),
+            Standing::Bound { .. } => (Status::Bound, None),
             Standing::PutIn(unit) => (Status::Pending, Some(unit)),
             Standing::TakenIn(unit) => (Status::Taken, Some(unit)),
         };
@@ -285,6 +263,10 @@ impl State {
             self.long_bodies.entry(id).or_default().length = state.chunked_length;
         }
         unit.into_iter().for_each(|unit| self.enlist(slot, unit));
+        if let Standing::Bound { link, number } = state.standing {
+            self.note_binding(slot, link, number);
+        }
+        self.set_header(slot, state.header);
         self.link(slot);
         if state.persistent {
             self.mark_changed(queue, end);
@@ -322,6 +304,46 @@ impl State {
             entry.backout_count = entry.backout_count.saturating_add(counted.into());
         });
         self.mark_released(self.messages[slot].queue, end);
+    }
+
+    fn commit(&mut self, unit: Id, first_sequence: u64, puts: u32, end: Position) {
+        self.saw(first_sequence + u64::from(puts));
+        self.end_unit(unit, |state, slot| match state.messages[slot].status {
+            Status::Pending => {
+                state.relink(slot, |entry| {
+                    (entry.status, entry.place) = (Status::Ready, entry.place.committed_at(first_sequence))
+                });
+                state.mark_released(state.messages[slot].queue, end);
+            }
+            _ => state.remove(slot, end),
+        });
+    }
+
+    fn move_message(&mut self, message: Id, queue: Id, place: Place, header: Option<Header>, end: Position) {
+        self.saw(place.sequence());
+        let Some(slot) = self.messages.find(message) else { return };
+        let key = self.ensure_queue(queue);
+        self.mark_changed(self.messages[slot].queue, end);
+        self.relink(slot, |entry| (entry.queue, entry.place, entry.status) = (key, place, Status::Ready));
+        self.messages.headers.remove(&slot);
+        self.set_header(slot, header);
+        self.mark_released(key, end);
+    }
+
+    fn set_header(&mut self, slot: Slot, header: Option<Header>) {
+        const REMEMBERED_DESTINATIONS: usize = 1024;
+        let Some(mut header) = header else { return };
+        if let Header::Transit(transit) = &mut header {
+            if let Some(known) = self.destinations.get(&transit.destination) {
+                transit.destination = Arc::clone(known);
+            } else {
+                if self.destinations.len() == REMEMBERED_DESTINATIONS {
+                    self.destinations.clear();
+                }
+                self.destinations.insert(Arc::clone(&transit.destination));
+            }
+        }
+        self.messages.headers.insert(slot, header);
     }
 
     fn enlist(&mut self, slot: Slot, unit: Id) {

@@ -103,12 +103,13 @@ impl Engine {
         let accepted = open.map_or(0, |open| open.puts + open.gets);
         let cause = open.and_then(|open| open.first_refusal.as_ref());
         if accepted != operations || cause.is_some() {
+            let first_reason = cause.map(|cause| cause.reason);
             let cause = cause.map(|cause| format!(" The first refusal was {cause}")).unwrap_or_default();
             let text = format!(
                 "The unit of work was rolled back, because {accepted} of its {operations} operations were accepted.{cause}"
             );
             self.roll_back(connection, unit, true);
-            return Err(Refusal::new(Reason::BACKED_OUT, text));
+            return Err(Refusal { cause: first_reason, ..Refusal::new(Reason::BACKED_OUT, text) });
         }
         if let Some(OpenUnit { id, puts, durable, .. }) = self.connection(connection).units.remove(&unit) {
             let first_sequence = self.state.take_ids(puts.into()).0;

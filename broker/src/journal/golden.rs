@@ -7,7 +7,7 @@ use super::*;
 #[test]
 fn records_keep_their_bytes() {
     let (object, queue, message, unit) = (Id(1), Id(2), Id(3), Id(4));
-    let put = |standing, correl_id: CorrelId| Record::Message {
+    let put = |standing, correl_id: CorrelId, header| Record::Message {
         state: MessageState {
             id: message,
             queue,
@@ -19,6 +19,7 @@ fn records_keep_their_bytes() {
             backout_count: 7,
             expires_at: Some(8),
             chunked_length: Some(9),
+            header,
         },
         envelope: Envelope {
             put_time: 10,
@@ -27,6 +28,29 @@ fn records_keep_their_bytes() {
             reply_to: Some("R@QM".into()),
             content_type: Some("t".into()),
             properties: [("k".into(), "v".into())].into(),
+        },
+    };
+    let link = Id(5);
+    let transit = Transit { destination: Address::from("D@QM").into(), hops: 2, may_lighten: true };
+    let death = Death {
+        reason: 2053,
+        text: "t".into(),
+        intended: "I@QM".into(),
+        time: 6,
+        by_qmgr: "B".into(),
+        by: "C".into(),
+    };
+    let linked = |wish| Record::Link {
+        link,
+        state: LinkState {
+            wish,
+            number: 6,
+            batch: 7,
+            was_reset: true,
+            receiver: Some([9; 16]),
+            last_bound: 8,
+            batches: [(10, 11)].into(),
+            ..LinkState::new(object, "P".into())
         },
     };
     let values = [Value::Number(300), Value::Text("t".into()), Value::Flag(true)];
@@ -40,15 +64,25 @@ fn records_keep_their_bytes() {
         },
         Record::Delete { object },
         Record::Clear { queue },
-        put(Standing::Queued, "c".into()),
-        put(Standing::PutIn(unit), MessageId([8; 24]).into()),
-        put(Standing::TakenIn(unit), "c".into()),
+        put(Standing::Queued, "c".into(), None),
+        put(Standing::PutIn(unit), MessageId([8; 24]).into(), None),
+        put(Standing::TakenIn(unit), "c".into(), None),
+        put(Standing::Bound { link, number: 6 }, "c".into(), Some(Header::Transit(transit))),
         Record::Chunk { message, index: 1 },
         Record::Remove { message },
         Record::BackOut { message },
         Record::Take { message, unit },
         Record::Commit { unit, first_sequence: 5, puts: 6 },
         Record::Rollback { unit, counted: true },
+        Record::Move { message, queue, place: Place::new(1, 2), header: Some(Header::Dead(death.into())) },
+        linked(Wish::Inactive),
+        linked(Wish::Started),
+        linked(Wish::Stopped),
+        Record::Batch { link, batch: 6, first: 7 },
+        Record::Bind { link, message, number: 6, place: Place::in_front(7) },
+        Record::Confirm { link, number: 6, batch: 7 },
+        Record::Unbind { link },
+        Record::Receive { link, number: 6, batch: 7, unit, first_sequence: 8, puts: 9 },
     ];
     records.extend(Kind::ALL.map(|kind| Record::Define {
         object,

@@ -1,6 +1,6 @@
 //! A command that has passed every check that needs no engine.
 
-use crate::engine::{Definition, Existing};
+use crate::engine::{Definition, Existing, Resolution, Stop};
 use crate::objects::{Attribute, Kind, Value};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -11,8 +11,9 @@ pub enum Command {
         existing: Existing,
     },
     Alter(Definition),
+    /// The name must have one of these kinds.
     Delete {
-        kind: Kind,
+        kinds: Vec<Kind>,
         name: String,
         purge: bool,
     },
@@ -20,8 +21,44 @@ pub enum Command {
         name: String,
     },
     Display(Query),
+    Channel {
+        name: String,
+        order: ChannelOrder,
+    },
+    Errand(Errand),
     /// MQSC that keelmq knows of and does not have. The text names it.
     Unavailable(String),
+}
+
+impl Command {
+    pub fn settles_a_channel(&self) -> bool {
+        matches!(self, Self::Channel { order: ChannelOrder::Reset(_) | ChannelOrder::Resolve(_), .. })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ChannelOrder {
+    Start,
+    Stop(Stop),
+    /// To this number for the next message.
+    Reset(u64),
+    Resolve(Resolution),
+}
+
+/// A command that needs the network, so that the server carries it out and not the engine.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Errand {
+    StartListener(String),
+    StopListener(String),
+    PingChannel(String),
+    PingQmgr,
+}
+
+/// Where the rows of a DISPLAY come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    Definition,
+    Status,
 }
 
 /// A name, or all names with a beginning.
@@ -49,6 +86,7 @@ impl Pattern {
 pub struct Query {
     /// Of one namespace, and never empty.
     pub kinds: Vec<Kind>,
+    pub view: View,
     pub pattern: Pattern,
     pub shown: Shown,
     pub filter: Option<Filter>,
@@ -57,8 +95,6 @@ pub struct Query {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Shown {
     All,
-    /// The figures that the engine counts.
-    Status,
     Only(Vec<&'static str>),
 }
 

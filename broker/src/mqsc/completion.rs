@@ -1,10 +1,10 @@
 //! The words that can follow the beginning of a command, for the prompt's Tab key.
 
-use super::parser::{SUBJECTS, VERBS, Verb, look_up};
+use super::vocabulary::{SUBJECTS, Subject, VERBS, Verb, look_up};
 use super::words::words;
-use crate::objects::{Kind, Type};
+use crate::objects::Type;
 
-/// Returns where the word being typed starts, and what it can become. `names` are the queues' names.
+/// Returns where the word being typed starts, and what it can become. `names` are the objects' names.
 pub fn completions(line: &str, names: &[String]) -> (usize, Vec<String>) {
     let start = line.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || "./_%".contains(c)).len();
     let (before, typed) = (line[..start].trim_end(), line[start..].to_ascii_uppercase());
@@ -32,22 +32,29 @@ fn keywords(before: &str) -> Option<Vec<String>> {
         );
     };
     let subject = look_up(SUBJECTS, &second.keyword.text)?;
-    let attributes =
-        subject.kinds().into_iter().flat_map(Kind::attributes).filter_map(|attribute| match verb {
-            Verb::Display => Some(attribute.name.to_owned()),
-            Verb::Define | Verb::Alter if attribute.is_settable() => {
-                Some(format!("{}{}", attribute.name, if attribute.values == Type::Flag { "" } else { "(" }))
-            }
-            _ => None,
-        });
+    let attributes = subject.attributes().into_iter().filter_map(|attribute| match verb {
+        Verb::Display => Some(attribute.name.to_owned()),
+        Verb::Define | Verb::Alter if attribute.is_settable() => {
+            Some(format!("{}{}", attribute.name, if attribute.values == Type::Flag { "" } else { "(" }))
+        }
+        _ => None,
+    });
     Some(attributes.chain(verb.options(subject).iter().map(|option| (*option).to_owned())).collect())
 }
 
 fn values(before: &str, names: &[String]) -> Option<Vec<String>> {
     let words = words(before).ok()?;
-    let kinds = look_up(SUBJECTS, &words.get(1)?.keyword.text)?.kinds();
+    let subject = look_up(SUBJECTS, &words.get(1)?.keyword.text)?;
     let keyword = &words.last()?.keyword.text;
-    match kinds.iter().find_map(|kind| kind.attribute(keyword)).map(|attribute| attribute.values) {
+    match subject
+        .attributes()
+        .into_iter()
+        .find(|attribute| attribute.name == keyword)
+        .map(|attribute| attribute.values)
+    {
+        None if keyword == "CHLTYPE" => {
+            Some(Subject::Channel.kinds().into_iter().map(|kind| format!("{})", kind.keyword())).collect())
+        }
         Some(Type::Choice(choices)) => Some(choices.iter().map(|choice| format!("{choice})")).collect()),
         None | Some(Type::QueueName) => {
             Some(names.iter().map(|name| format!("{})", crate::engine::in_mqsc(name))).collect())

@@ -3,10 +3,10 @@
 use keelmq_protocol::{Reason, Refusal};
 
 use super::Report;
-use super::command::{Pattern, Query, Shown};
+use super::command::{Pattern, Query, Shown, View};
 use super::report::Row;
 use crate::engine::{Engine, Object};
-use crate::objects::{Attribute, Kind, Role, Value};
+use crate::objects::{Attributes, Kind, Namespace, Value};
 
 pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
     let namespace = query.kinds[0].namespace();
@@ -14,51 +14,73 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
         (Pattern::Exact(name), [kind]) => vec![engine.find_as(*kind, name)?],
         (Pattern::Exact(name), _) => vec![engine.find(namespace, name)?],
         (Pattern::Prefix(stem), kinds) => {
-            engine.objects(namespace, stem).filter(|object| kinds.contains(&object.kind)).collect()
+            // A supplied pattern never runs, so its status is only noise.
+            let is_noise = |object: &Object| {
+                query.view == View::Status
+                    && namespace != Namespace::Queue
+                    && object.kind.default_object() == Some(&object.name)
+            };
+            engine
+                .objects(namespace, stem)
+                .filter(|object| kinds.contains(&object.kind) && !is_noise(object))
+                .collect()
         }
     };
-    let passes = |object: &&Object| {
+    let passes = |values: &Attributes| {
         query.filter.as_ref().is_none_or(|filter| {
-            object
-                .kind
-                .attribute(filter.attribute.name)
-                .is_some_and(|attribute| filter.test.passes(&engine.value(object, attribute)))
+            values.get(filter.attribute.name).is_some_and(|found| filter.test.passes(found))
         })
     };
-    let rows: Vec<Row> =
-        candidates.into_iter().filter(passes).map(|object| row(engine, object, &query.shown)).collect();
+    let rows_of = |object| {
+        values(engine, object, query.view)
+            .into_iter()
+            .filter(passes)
+            .map(move |values| row(object, values, &query.shown))
+    };
+    let rows: Vec<Row> = candidates.into_iter().flat_map(rows_of).collect();
     if rows.is_empty() {
         return Err(Refusal::new(Reason::UNKNOWN_OBJECT_NAME, format!("No {} matches.", namespace.noun())));
     }
-    let (id, heading) = match (query.kinds[0], &query.shown) {
-        (Kind::QueueManager, _) => ("AMQ8408I", "Display Queue Manager details."),
-        (_, Shown::Status) => ("AMQ8450I", "Display queue status details."),
-        _ => ("AMQ8409I", "Display Queue details."),
+    let (id, heading) = match (namespace, query.view) {
+        (Namespace::QueueManager, _) => ("AMQ8408I", "Display Queue Manager details."),
+        (Namespace::Queue, View::Definition) => ("AMQ8409I", "Display Queue details."),
+        (Namespace::Queue, View::Status) => ("AMQ8450I", "Display queue status details."),
+        (Namespace::Channel, View::Definition) => ("AMQ8414I", "Display Channel details."),
+        (Namespace::Channel, View::Status) => ("AMQ8417I", "Display Channel Status details."),
+        (Namespace::Listener, View::Definition) => ("AMQ8630I", "Display listener information details."),
+        (Namespace::Listener, View::Status) => ("AMQ8631I", "Display listener status details."),
     };
     Ok(Report { rows, ..Report::done(id, heading, Vec::new()) })
 }
 
+fn values(engine: &Engine, object: &Object, view: View) -> Vec<Attributes> {
+    match (object.kind.namespace(), view) {
+        (Namespace::Channel, View::Status) => engine.channel_status(object),
+        (Namespace::Listener, View::Status) => vec![engine.listener_status(object)],
+        _ => {
+            let mut all = Attributes::default();
+            object
+                .kind
+                .attributes()
+                .iter()
+                .for_each(|attribute| all.set(attribute.name, engine.value(object, attribute)));
+            vec![all]
+        }
+    }
+}
+
 /// The name and the type lead, and the rest is in alphabetical order.
-fn row(engine: &Engine, object: &Object, shown: &Shown) -> Row {
-    let name = Value::Text(object.name.clone());
+fn row(object: &Object, values: Attributes, shown: &Shown) -> Row {
+    let (name, kind) = (Value::Text(object.name.clone()), Value::Text(object.kind.keyword().to_owned()));
     let mut row = match object.kind {
         Kind::QueueManager => vec![("QMNAME", name)],
-        kind => vec![("QUEUE", name), ("TYPE", Value::Text(kind.keyword().to_owned()))],
+        Kind::Listener => vec![("LISTENER", name)],
+        other if other.namespace() == Namespace::Channel => vec![("CHANNEL", name), ("CHLTYPE", kind)],
+        _ => vec![("QUEUE", name), ("TYPE", kind)],
     };
-    let is_shown = |attribute: &&Attribute| match shown {
+    row.extend(values.into_sorted().filter(|(name, _)| match shown {
         Shown::All => true,
-        Shown::Status => matches!(attribute.role, Role::Status(_)),
-        Shown::Only(names) => names.contains(&attribute.name),
-    };
-    let leading = row.len();
-    row.extend(
-        object
-            .kind
-            .attributes()
-            .iter()
-            .filter(is_shown)
-            .map(|attribute| (attribute.name, engine.value(object, attribute))),
-    );
-    row[leading..].sort();
+        Shown::Only(names) => names.contains(name),
+    }));
     row
 }

@@ -1,137 +1,89 @@
 //! From words to a [`Command`], checked against the attribute tables.
 
-use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::collections::BTreeSet;
 
+use keelmq_protocol::limits::MAX_CHANNEL_NAME;
 use keelmq_protocol::{Quoted, check_name};
 
-use super::command::{Command, Filter, Pattern, Query, Shown, Test};
+use super::command::{ChannelOrder, Command, Errand};
+use super::query::query;
 use super::script::MAX_STATEMENT;
-use super::words::{Fault, Item, Word, words};
+use super::vocabulary::{
+    OPTIONS_WITH_VALUES, SUBJECTS, Subject, UNAVAILABLE_CHANNEL_TYPES, UNAVAILABLE_SUBJECTS,
+    UNAVAILABLE_VERBS, VERBS, Verb, is_listed, look_up,
+};
+use super::words::{Fault, Word, words};
 use super::{Report, Statement};
-use crate::engine::{Definition, Existing};
-use crate::objects::{Attribute, Attributes, Kind, Type};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Verb {
-    Define,
-    Alter,
-    Delete,
-    Clear,
-    Display,
-}
-
-/// What follows a verb.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Subject {
-    Object(Kind),
-    AnyQueue,
-    QueueStatus,
-}
-
-/// Each row: the keyword, its synonym or the keyword again, and its meaning.
-pub(super) const VERBS: &[(&str, &str, Verb)] = &[
-    ("DEFINE", "DEF", Verb::Define),
-    ("ALTER", "ALT", Verb::Alter),
-    ("DELETE", "DELETE", Verb::Delete),
-    ("CLEAR", "CLEAR", Verb::Clear),
-    ("DISPLAY", "DIS", Verb::Display),
-];
-
-pub(super) const SUBJECTS: &[(&str, &str, Subject)] = &[
-    ("QMGR", "QMGR", Subject::Object(Kind::QueueManager)),
-    ("QLOCAL", "QL", Subject::Object(Kind::LocalQueue)),
-    ("QALIAS", "QA", Subject::Object(Kind::AliasQueue)),
-    ("QMODEL", "QM", Subject::Object(Kind::ModelQueue)),
-    ("QUEUE", "Q", Subject::AnyQueue),
-    ("QSTATUS", "QS", Subject::QueueStatus),
-];
-
-const UNAVAILABLE_VERBS: &str = "START STA STOP PING RESET RESOLVE SET REFRESH SUSPEND RESUME PURGE";
-const UNAVAILABLE_SUBJECTS: &str = "QREMOTE QR CHANNEL CHL CHSTATUS CHS LISTENER LSTR LSSTATUS PROCESS PRO NAMELIST NL \
-    TOPIC TOPICSTR TPSTATUS SUB SBSTATUS PUBSUB SERVICE SVSTATUS AUTHINFO CHLAUTH AUTHREC CONN QMSTATUS CLUSQMGR";
-
-const COMPARISONS: &[(&str, &[Ordering])] = &[
-    ("LT", &[Less]),
-    ("GT", &[Greater]),
-    ("EQ", &[Equal]),
-    ("NE", &[Less, Greater]),
-    ("LE", &[Less, Equal]),
-    ("GE", &[Greater, Equal]),
-];
-
-pub(super) fn look_up<T: Copy>(table: &[(&str, &str, T)], word: &str) -> Option<T> {
-    table.iter().find(|(keyword, synonym, _)| word == *keyword || word == *synonym).map(|row| row.2)
-}
-
-impl Verb {
-    pub fn takes(self, subject: Subject) -> bool {
-        match (self, subject) {
-            (Self::Display, _) | (Self::Alter, Subject::Object(_)) => true,
-            (Self::Define | Self::Delete, Subject::Object(kind)) => kind != Kind::QueueManager,
-            (Self::Clear, _) => subject == Subject::Object(Kind::LocalQueue),
-            _ => false,
-        }
-    }
-
-    /// The keywords that belong to the command and not to the object.
-    pub fn options(self, subject: Subject) -> &'static [&'static str] {
-        match (self, subject) {
-            (Self::Define, _) => &["LIKE", "REPLACE", "NOREPLACE", "FORCE"],
-            (Self::Alter, _) => &["FORCE"],
-            (Self::Delete, Subject::Object(Kind::LocalQueue)) => &["PURGE", "NOPURGE"],
-            (Self::Delete | Self::Clear, _) => &[],
-            (Self::Display, Subject::Object(Kind::QueueManager)) => &["ALL", "QMNAME"],
-            (Self::Display, _) => &["ALL", "WHERE", "TYPE"],
-        }
-    }
-}
-
-impl Subject {
-    pub fn kinds(self) -> Vec<Kind> {
-        match self {
-            Self::Object(kind) => vec![kind],
-            Self::AnyQueue => vec![Kind::LocalQueue, Kind::AliasQueue, Kind::ModelQueue],
-            Self::QueueStatus => vec![Kind::LocalQueue],
-        }
-    }
-}
+use crate::engine::{Definition, Existing, Resolution, Stop};
+use crate::objects::{Attribute, Attributes, Kind, Namespace, Type};
 
 /// The error is the report to print.
 pub fn parse(statement: &Statement) -> Result<Command, Box<Report>> {
-    let parsed = match statement.is_too_long() {
-        true => Err(Fault::new(0, format!("The command is longer than {MAX_STATEMENT} bytes."))),
-        false => command(&statement.text),
+    let parsed = match statement.text.find(['\0', char::REPLACEMENT_CHARACTER]) {
+        Some(at) => {
+            Err(Fault::new(at, "This is not UTF-8 text. Save the script as UTF-8, or convert it with iconv."))
+        }
+        None if statement.is_too_long() => {
+            Err(Fault::new(0, format!("The command is longer than {MAX_STATEMENT} bytes.")))
+        }
+        None => command(&statement.text),
     };
     parsed.map_err(|fault| Box::new(Report::syntax_error(statement, fault)))
 }
 
+/// The options of one command.
+pub(super) struct Options<'a>(Vec<&'a Word>);
+
+impl Options<'_> {
+    pub fn get(&self, keyword: &str) -> Option<&Word> {
+        self.0.iter().copied().find(|word| word.is(keyword))
+    }
+
+    pub fn has(&self, keyword: &str) -> bool {
+        self.get(keyword).is_some()
+    }
+
+    /// The meaning of an option's value, if the option is there.
+    fn choice<T: Copy>(&self, keyword: &str, choices: &[(&'static str, T)]) -> Result<Option<T>, Fault> {
+        let Some(value) = self.get(keyword).map(Word::value).transpose()? else { return Ok(None) };
+        let chosen = choices
+            .iter()
+            .find(|(name, _)| value.text.eq_ignore_ascii_case(name))
+            .map(|(_, meaning)| Some(*meaning));
+        let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
+        chosen.ok_or_else(|| Fault::unknown(value, &format!("one of {}", names.join(", ")), names))
+    }
+}
+
+fn verb(first: &Word) -> Result<Verb, Fault> {
+    let text = &first.keyword.text;
+    let is_attribute = Kind::ALL.iter().any(|kind| kind.attribute(text).is_some())
+        || ["REPLACE", "CHLTYPE"].contains(&text.as_str());
+    match look_up(VERBS, text) {
+        Some(verb) => first.no_value().map(|()| verb),
+        None if is_attribute => Err(Fault::new(
+            first.keyword.at,
+            format!("{text} is not a command. If it belongs to the line above, end that line with +."),
+        )),
+        None => Err(Fault::unknown(&first.keyword, "a command", VERBS.iter().map(|row| row.0))),
+    }
+}
+
 fn command(text: &str) -> Result<Command, Fault> {
     let words = words(text)?;
-    let is_listed = |list: &str, word: &Word| list.split_whitespace().any(|listed| word.is(listed));
     let first = words
         .first()
         .ok_or_else(|| Fault::new(0, "A command starts with a verb, such as DEFINE or DISPLAY."))?;
-    if is_listed(UNAVAILABLE_VERBS, first) {
+    if is_listed(UNAVAILABLE_VERBS, &first.keyword.text) {
         return Ok(Command::Unavailable(first.keyword.text.clone()));
     }
-    let verb = look_up(VERBS, &first.keyword.text).ok_or_else(|| {
-        let mut fault = Fault::unknown(&first.keyword, "a command", VERBS.iter().map(|row| row.0));
-        if Kind::ALL.iter().any(|kind| kind.attribute(&first.keyword.text).is_some()) || first.is("REPLACE") {
-            fault.text = format!(
-                "{} is not a command. If it belongs to the line above, end that line with +.",
-                first.keyword.text
-            );
-        }
-        fault
-    })?;
-    first.no_value()?;
+    let verb = verb(first)?;
     let subjects = || SUBJECTS.iter().filter(|row| verb.takes(row.2)).map(|row| row.0);
     let [_, second, rest @ ..] = &words[..] else {
         let listed = subjects().collect::<Vec<_>>().join(", ");
         return Err(Fault::new(text.len(), format!("{} needs one of: {listed}.", first.keyword.text)));
     };
-    if is_listed(UNAVAILABLE_SUBJECTS, second) {
+    if is_listed(UNAVAILABLE_SUBJECTS, &second.keyword.text) {
         return Ok(Command::Unavailable(format!("{} {}", first.keyword.text, second.keyword.text)));
     }
     let subject = look_up(SUBJECTS, &second.keyword.text).filter(|subject| verb.takes(*subject));
@@ -140,31 +92,103 @@ fn command(text: &str) -> Result<Command, Fault> {
     })?;
     let name = name(second, subject, verb == Verb::Display)?;
     let (options, others) = sort_words(rest, verb.options(subject))?;
-    let option = |keyword: &str| options.iter().find(|word| word.is(keyword));
-
-    let kind = subject.kinds()[0];
-    let definition = || {
-        let attributes = attributes(kind, &others, verb.options(subject))?;
-        Ok(Definition { kind, name: name.clone(), attributes, force: option("FORCE").is_some() })
-    };
+    let options = Options(options);
     match (verb, others.first()) {
-        (Verb::Define, _) => Ok(Command::Define {
-            definition: definition()?,
-            like: option("LIKE")
-                .map(|like| like.value().map(|value| value.text.trim_end().to_owned()))
-                .transpose()?,
-            existing: if option("REPLACE").is_some() { Existing::Replace } else { Existing::Refuse },
-        }),
-        (Verb::Alter, _) => definition().map(Command::Alter),
+        (Verb::Define | Verb::Alter, _) => definition(verb, subject, name, second, &options, &others),
         (Verb::Display, _) => query(subject, &name, &options, &others).map(Command::Display),
         (_, Some(extra)) => Err(Fault::unknown(
             &extra.keyword,
             "an option of this command",
             verb.options(subject).iter().copied(),
         )),
-        (Verb::Delete, None) => Ok(Command::Delete { kind, name, purge: option("PURGE").is_some() }),
+        (Verb::Delete, None) => {
+            Ok(Command::Delete { kinds: subject.kinds(), name, purge: options.has("PURGE") })
+        }
         (Verb::Clear, None) => Ok(Command::Clear { name }),
+        (_, None) => control(verb, subject, name, second, &options),
     }
+}
+
+fn definition(
+    verb: Verb,
+    subject: Subject,
+    name: String,
+    named: &Word,
+    options: &Options,
+    others: &[&Word],
+) -> Result<Command, Fault> {
+    let kind = match subject {
+        Subject::Object(kind) => kind,
+        _ => {
+            let asked = options.get("CHLTYPE").map(Word::value).transpose()?;
+            if let Some(asked) = asked.filter(|asked| is_listed(UNAVAILABLE_CHANNEL_TYPES, &asked.text)) {
+                return Ok(Command::Unavailable(format!("CHLTYPE({})", asked.text)));
+            }
+            let types: Vec<_> = subject.kinds().into_iter().map(|kind| (kind.keyword(), kind)).collect();
+            let missing = || {
+                Fault::new(named.keyword.at, "A channel needs its CHLTYPE: SDR, RCVR, SVR, RQSTR or SVRCONN.")
+            };
+            options.choice("CHLTYPE", &types)?.ok_or_else(missing)?
+        }
+    };
+    let definition = Definition {
+        kind,
+        name,
+        attributes: attributes(kind, others, verb.options(subject))?,
+        force: options.has("FORCE"),
+    };
+    if verb == Verb::Alter {
+        return Ok(Command::Alter(definition));
+    }
+    Ok(Command::Define {
+        definition,
+        like: options
+            .get("LIKE")
+            .map(|like| like.value().map(|value| value.text.trim_end().to_owned()))
+            .transpose()?,
+        existing: if options.has("REPLACE") { Existing::Replace } else { Existing::Refuse },
+    })
+}
+
+fn control(
+    verb: Verb,
+    subject: Subject,
+    name: String,
+    named: &Word,
+    options: &Options,
+) -> Result<Command, Fault> {
+    let order = match (verb, subject) {
+        (Verb::Ping, Subject::Channel) => return Ok(Command::Errand(Errand::PingChannel(name))),
+        (Verb::Ping, _) => return Ok(Command::Errand(Errand::PingQmgr)),
+        (Verb::Start, Subject::Channel) => ChannelOrder::Start,
+        (Verb::Start, _) => return Ok(Command::Errand(Errand::StartListener(name))),
+        (Verb::Stop, Subject::Channel) => ChannelOrder::Stop(Stop {
+            force: options
+                .choice("MODE", &[("QUIESCE", false), ("FORCE", true), ("TERMINATE", true)])?
+                .unwrap_or(false),
+            inactive: options.choice("STATUS", &[("STOPPED", false), ("INACTIVE", true)])?.unwrap_or(false),
+        }),
+        (Verb::Stop, _) => return Ok(Command::Errand(Errand::StopListener(name))),
+        (Verb::Reset, _) => {
+            ChannelOrder::Reset(match options.get("SEQNUM").map(Word::value).transpose()? {
+                Some(value) => {
+                    let number = value.text.parse().ok().filter(|number| (1..=u64::MAX / 4).contains(number));
+                    number.ok_or_else(|| {
+                        Fault::new(value.at, "SEQNUM takes the number of the next message, from 1.")
+                    })?
+                }
+                None => 1,
+            })
+        }
+        _ => {
+            let action = options
+                .choice("ACTION", &[("COMMIT", Resolution::Commit), ("BACKOUT", Resolution::Backout)])?;
+            ChannelOrder::Resolve(action.ok_or_else(|| {
+                Fault::new(named.keyword.at, "RESOLVE needs ACTION(COMMIT) or ACTION(BACKOUT).")
+            })?)
+        }
+    };
+    Ok(Command::Channel { name, order })
 }
 
 fn name(word: &Word, subject: Subject, may_be_generic: bool) -> Result<String, Fault> {
@@ -173,12 +197,16 @@ fn name(word: &Word, subject: Subject, may_be_generic: bool) -> Result<String, F
     }
     let value = word.value()?;
     let name = value.text.trim_end();
-    match name.strip_suffix('*').filter(|_| may_be_generic) {
-        Some("") => Ok(()),
-        stem => check_name(stem.unwrap_or(name)),
-    }
-    .map(|()| name.to_owned())
-    .map_err(|why| Fault::new(value.at, format!("{} cannot be a name: {why}.", Quoted(name))))
+    let stem = name.strip_suffix('*').filter(|_| may_be_generic).unwrap_or(name);
+    let why = match check_name(stem) {
+        Err(_) if name == "*" && may_be_generic => return Ok(name.to_owned()),
+        Err(why) => why.to_string(),
+        Ok(()) if subject.kinds()[0].namespace() == Namespace::Channel && stem.len() > MAX_CHANNEL_NAME => {
+            format!("it has {} characters, and a channel's may have {MAX_CHANNEL_NAME}", stem.len())
+        }
+        Ok(()) => return Ok(name.to_owned()),
+    };
+    Err(Fault::new(value.at, format!("{} cannot be a name: {why}.", Quoted(name))))
 }
 
 fn said_twice(word: &Word, what: &str) -> Fault {
@@ -195,16 +223,18 @@ fn sort_words<'a>(words: &'a [Word], known: &[&str]) -> Result<(Vec<&'a Word>, V
         if !seen.insert(stem) {
             return Err(said_twice(option, stem));
         }
-        if !["LIKE", "WHERE", "TYPE"].contains(&stem) {
+        if !OPTIONS_WITH_VALUES.contains(&stem) {
             option.no_value()?;
         }
     }
     Ok((options, others))
 }
 
-/// Finds an attribute of any of `kinds`. True means that it was a flag's name after NO.
-fn attribute(kinds: &[Kind], keyword: &str) -> Option<(&'static Attribute, bool)> {
-    let find = |name: &str| kinds.iter().find_map(|kind| kind.attribute(name));
+/// True means that the keyword was a flag's name after NO.
+pub(super) fn attribute(among: &[&'static Attribute], keyword: &str) -> Option<(&'static Attribute, bool)> {
+    let find = |name: &str| {
+        among.iter().copied().find(|attribute| attribute.name == name || attribute.synonym == Some(name))
+    };
     let negated = || find(keyword.strip_prefix("NO")?).filter(|attribute| attribute.values == Type::Flag);
     find(keyword).map(|attribute| (attribute, false)).or_else(|| negated().map(|attribute| (attribute, true)))
 }
@@ -212,18 +242,19 @@ fn attribute(kinds: &[Kind], keyword: &str) -> Option<(&'static Attribute, bool)
 fn attributes(kind: Kind, words: &[&Word], options: &[&'static str]) -> Result<Attributes, Fault> {
     let mut attributes = Attributes::default();
     for word in words {
-        let (attribute, negated) = attribute(&[kind], &word.keyword.text).ok_or_else(|| {
-            let settable = kind
-                .attributes()
-                .iter()
-                .filter(|attribute| attribute.is_settable())
-                .map(|attribute| attribute.name);
-            Fault::unknown(
-                &word.keyword,
-                &format!("an attribute of {}", kind.keyword()),
-                settable.chain(options.iter().copied()),
-            )
-        })?;
+        let (attribute, negated) = attribute(&Subject::Object(kind).attributes(), &word.keyword.text)
+            .ok_or_else(|| {
+                let settable = kind
+                    .attributes()
+                    .iter()
+                    .filter(|attribute| attribute.is_settable())
+                    .map(|attribute| attribute.name);
+                Fault::unknown(
+                    &word.keyword,
+                    &format!("an attribute of {}", kind.keyword()),
+                    settable.chain(options.iter().copied()),
+                )
+            })?;
         if !attribute.is_settable() {
             return Err(Fault::new(
                 word.keyword.at,
@@ -241,93 +272,6 @@ fn attributes(kind: Kind, words: &[&Word], options: &[&'static str]) -> Result<A
         attributes.set(attribute.name, attribute.parse(text).map_err(|why| Fault::new(at, why))?);
     }
     Ok(attributes)
-}
-
-fn query(subject: Subject, name: &str, options: &[&Word], others: &[&Word]) -> Result<Query, Fault> {
-    let option = |keyword: &str| options.iter().find(|word| word.is(keyword));
-    let mut kinds = subject.kinds();
-    let find = |word: &Item| {
-        attribute(&subject.kinds(), &word.text).map(|(attribute, _)| attribute).ok_or_else(|| {
-            let names =
-                subject.kinds().into_iter().flat_map(Kind::attributes).map(|attribute| attribute.name);
-            Fault::unknown(
-                word,
-                "an attribute of this type",
-                names.chain(Verb::Display.options(subject).iter().copied()),
-            )
-        })
-    };
-    let mut named = others
-        .iter()
-        .map(|word| word.no_value().and(find(&word.keyword)).map(|found| found.name))
-        .collect::<Result<Vec<_>, _>>()?;
-    if let Some(value) =
-        option("TYPE").filter(|word| word.values.is_some()).map(|word| word.value()).transpose()?
-    {
-        match look_up(SUBJECTS, &value.text) {
-            Some(Subject::Object(kind)) if kinds.contains(&kind) => kinds = vec![kind],
-            Some(Subject::AnyQueue) => {}
-            _ if value.text == "ALL" => {}
-            _ => {
-                return Err(Fault::unknown(
-                    value,
-                    "a type to display here",
-                    kinds.iter().map(|kind| kind.keyword()),
-                ));
-            }
-        }
-    }
-    let filter = option("WHERE").map(|word| match word.values.as_deref() {
-        Some([name, operator, value]) => filter(find(name)?, operator, value),
-        _ => Err(Fault::new(
-            word.keyword.at,
-            "WHERE takes an attribute, an operator and a value: WHERE(CURDEPTH GT 0).",
-        )),
-    });
-    let filter = filter.transpose()?;
-    let pattern = if name.is_empty() { Pattern::Prefix(String::new()) } else { Pattern::new(name) };
-    let asked_for_none = named.is_empty() && option("QMNAME").is_none();
-    let shown = match subject {
-        Subject::QueueStatus if asked_for_none || option("ALL").is_some() => Shown::Status,
-        _ if option("ALL").is_some() || (asked_for_none && !name.ends_with('*')) => Shown::All,
-        _ => {
-            named.extend(filter.as_ref().map(|filter| filter.attribute.name));
-            Shown::Only(named)
-        }
-    };
-    Ok(Query { kinds, pattern, shown, filter })
-}
-
-fn filter(attribute: &'static Attribute, operator: &Item, value: &Item) -> Result<Filter, Fault> {
-    let is_text = matches!(attribute.values, Type::Text(_) | Type::QueueName);
-    let test = match (operator.text.as_str(), COMPARISONS.iter().find(|(name, _)| *name == operator.text)) {
-        (_, Some((_, accepted))) => {
-            Test::Compare(accepted, attribute.parse(&value.text).map_err(|why| Fault::new(value.at, why))?)
-        }
-        ("LK" | "NL", _) if is_text => {
-            Test::Like { pattern: Pattern::new(&value.text), negated: operator.text == "NL" }
-        }
-        ("LK" | "NL", _) => {
-            return Err(Fault::new(
-                operator.at,
-                format!("{} is not text. Use EQ, NE, LT, GT, LE or GE.", attribute.name),
-            ));
-        }
-        ("CT" | "EX" | "CTG" | "EXG", _) => {
-            return Err(Fault::new(
-                operator.at,
-                format!("{} is not a list. Use EQ, NE, LK or NL.", attribute.name),
-            ));
-        }
-        _ => {
-            return Err(Fault::unknown(
-                operator,
-                "an operator",
-                COMPARISONS.iter().map(|row| row.0).chain(["LK", "NL"]),
-            ));
-        }
-    };
-    Ok(Filter { attribute, test })
 }
 
 #[cfg(test)]
@@ -363,6 +307,10 @@ mod tests {
             ("DEF QL(MY-Q)", 1, 8, "'-'"),
             ("DEF QL(A*)", 1, 8, "'*'"),
             ("MAXDEPTH(5)", 1, 1, "end that line with +"),
+            ("DEF CHL(A) CONNAME(H)", 1, 5, "needs its CHLTYPE"),
+            ("DEF CHL(A) CHLTYPE(RCVR) XMITQ(X)", 1, 26, "not an attribute of RCVR"),
+            ("DEF CHL(A) CHLTYPE(SDR) CONNAME('h(0)')", 1, 33, "host(port)"),
+            ("DEF QL(A) DESCR('caf\u{fffd}')", 1, 21, "not UTF-8"),
             ("DELETE", 1, 7, "QLOCAL, QALIAS, QMODEL"),
             ("DIS QL(*) WHERE(CURDEPTH LK 1*)", 1, 26, "not text"),
         ] {

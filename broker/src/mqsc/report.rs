@@ -45,7 +45,7 @@ impl Report {
         Self { id: None, ..Self::done("", "The command is valid.", Vec::new()) }
     }
 
-    pub fn refused(Refusal { reason, text }: Refusal) -> Self {
+    pub fn refused(Refusal { reason, text, .. }: Refusal) -> Self {
         let id = match reason {
             Reason::UNKNOWN_OBJECT_NAME => Some("AMQ8147E"),
             Reason::OBJECT_ALREADY_EXISTS => Some("AMQ8150E"),

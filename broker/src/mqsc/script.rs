@@ -57,6 +57,11 @@ impl Splitter {
         self.open.is_some()
     }
 
+    /// The text of the statement that is being continued.
+    pub fn so_far(&self) -> &str {
+        self.open.as_ref().map_or("", |open| &open.text)
+    }
+
     /// Returns the statements that this line completes.
     pub fn push_line(&mut self, line: &str) -> Vec<Statement> {
         let line = line.trim_start_matches('\u{feff}').trim_end();

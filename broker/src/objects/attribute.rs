@@ -36,6 +36,10 @@ pub enum Type {
     Text(usize),
     /// Blank, or the name of a queue that need not exist yet.
     QueueName,
+    /// Blank, or a name on another queue manager.
+    Name,
+    /// Blank, or `host(port)` with commas between.
+    Addresses,
 }
 
 impl fmt::Display for Type {
@@ -47,6 +51,8 @@ impl fmt::Display for Type {
             Self::Flag => f.write_str("YES or NO"),
             Self::Text(max) => write!(f, "text of up to {max} characters"),
             Self::QueueName => f.write_str("a queue's name"),
+            Self::Name => f.write_str("a name"),
+            Self::Addresses => f.write_str("'host(port)', or several with commas between"),
         }
     }
 }
@@ -105,6 +111,11 @@ impl Attribute {
         self
     }
 
+    /// A row of a status table, which has no stored values.
+    pub(super) const fn shown(name: &'static str, values: Type, help: &'static str) -> Self {
+        Self::new(name, values, "", help).role(Role::Fixed)
+    }
+
     pub(super) const fn synonym(mut self, synonym: &'static str) -> Self {
         self.synonym = Some(synonym);
         self
@@ -136,13 +147,33 @@ impl Attribute {
             Type::Text(_) if text.chars().any(char::is_control) => Err(refuse("holds a control character")),
             Type::Text(max) if text.trim_end().chars().count() > max => Err(refuse("is longer")),
             Type::Text(_) => Ok(Value::Text(text.trim_end().to_owned())),
-            Type::QueueName if word.is_empty() => Ok(Value::Text(word)),
-            Type::QueueName => match check_name(text.trim_end()) {
+            Type::QueueName | Type::Name | Type::Addresses if word.is_empty() => Ok(Value::Text(word)),
+            Type::Addresses if parse_addresses(text).is_some() => Ok(Value::Text(text.trim().to_owned())),
+            Type::Addresses => Err(refuse("is not that")),
+            Type::QueueName | Type::Name => match check_name(text.trim_end()) {
                 Ok(()) => Ok(Value::Text(text.trim_end().to_owned())),
                 Err(why) => Err(refuse(&format!("is not one: {why}"))),
             },
         }
     }
+}
+
+/// Reads a CONNAME into hosts and ports. It also takes `host:port`, and the port defaults to 1414.
+pub fn parse_addresses(text: &str) -> Option<Vec<(String, u16)>> {
+    const MAX_LENGTH: usize = 264;
+    let address = |text: &str| {
+        let (host, port) = match text.strip_suffix(')') {
+            Some(text) => text.split_once('(')?,
+            None if text.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok() => (text, "1414"),
+            None => text.rsplit_once(':').unwrap_or((text, "1414")),
+        };
+        let host = host.trim().trim_matches(['[', ']']);
+        let is_host =
+            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:%".contains(c));
+        Some((host.to_owned(), port.trim().parse().ok().filter(|port| is_host && *port != 0)?))
+    };
+    let is_short_line = text.len() <= MAX_LENGTH && !text.contains(char::is_control);
+    is_short_line.then(|| text.split(',').map(|part| address(part.trim())).collect())?
 }
 
 /// Reads `4096`, `64KB` or `4MiB`, in either case. Every unit is binary, as MAXMSGL(4MB) must be 4194304.
@@ -168,6 +199,16 @@ mod tests {
         for attribute in Kind::ALL.iter().flat_map(|kind| kind.attributes()) {
             assert!(attribute.parse(attribute.default).is_ok(), "{}", attribute.name);
         }
+    }
+
+    #[test]
+    fn a_conname_is_read_in_every_usual_spelling() {
+        let expected = [("a", 1414), ("b", 1), ("c", 2), ("::1", 3), ("::1", 4), ("::1", 1414)];
+        let parsed = parse_addresses("a, b (1),c:2,::1(3),[::1]:4,::1").unwrap();
+        assert_eq!(parsed, expected.map(|(host, port)| (host.to_owned(), port)));
+        assert!(
+            ["a(", "a(0)", "a(70000)", "a b", "(1)", "a,"].iter().all(|text| parse_addresses(text).is_none())
+        );
     }
 
     #[test]

@@ -2,18 +2,23 @@
 
 use keelmq_protocol::limits::MAX_BODY;
 
-use super::Type::{Choice, Flag, Number, QueueName, Size, Text};
+use super::Type::{Choice, Flag, Name, Number, QueueName, Size, Text};
 use super::{Attribute, Role, Status, Type};
 
-const MANY: u64 = 999_999_999;
+pub(super) const MANY: u64 = 999_999_999;
 const SWITCH: Type = Choice(&["ENABLED", "DISABLED"]);
-const YES_NO: Type = Choice(&["YES", "NO"]);
+pub(super) const YES_NO: Type = Choice(&["YES", "NO"]);
 
-const fn row(name: &'static str, values: Type, default: &'static str, help: &'static str) -> Attribute {
+pub(super) const fn row(
+    name: &'static str,
+    values: Type,
+    default: &'static str,
+    help: &'static str,
+) -> Attribute {
     Attribute::new(name, values, default, help)
 }
 
-const DESCR: Attribute = row("DESCR", Text(64), "", "A description, for people.");
+pub(super) const DESCR: Attribute = row("DESCR", Text(64), "", "A description, for people.");
 
 #[rustfmt::skip]
 pub const QMGR: &[Attribute] = &[
@@ -21,6 +26,9 @@ pub const QMGR: &[Attribute] = &[
     row("MAXMSGL", Size(32768, MAX_BODY as u64), "4194304", "The longest body that any queue takes. Past it, 2031."),
     row("MAXUMSGS", Number(1, MANY), "10000", "The most puts and gets in one unit of work. Past it, 2024."),
     row("MAXHANDS", Number(0, MANY), "256", "The most queues that one connection has open. Past it, 2017."),
+    row("DEADQ", QueueName, "", "The local queue for messages that a channel cannot deliver."),
+    row("DEFXMITQ", QueueName, "", "The transmission queue for any queue manager that has no other route."),
+    row("MAXHOPS", Number(1, 32), "16", "A message that has crossed so many channels is not passed on. Past it, 9008."),
     Attribute::count("CONNS", Status::Connections, "The clients that are connected."),
     row("VERSION", Text(32), "", "The version of keelmq.").role(Role::Status(Status::Version)),
 ];
@@ -38,12 +46,13 @@ mod queue {
     pub const MSGDLVSQ: Attribute = row("MSGDLVSQ", Choice(&["PRIORITY", "FIFO"]), "PRIORITY", "The order of delivery. FIFO queues each new message as if it had priority DEFPRTY.");
     pub const SHARE: Attribute = row("SHARE", Flag, "YES", "NOSHARE lets one handle get at a time. Others are refused with 2042.");
     pub const HARDENBO: Attribute = row("HARDENBO", Flag, "YES", "Backout counts always survive a restart.").role(Role::NoEffect);
+    pub const USAGE: Attribute = row("USAGE", Choice(&["NORMAL", "XMITQ"]), "NORMAL", "XMITQ holds messages for a channel. Only an empty queue can change.");
 }
 use queue::*;
 
 #[rustfmt::skip]
 pub const QLOCAL: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO, USAGE,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
     Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
     Attribute::count("IPPROCS", Status::Readers, "Consumers and waiting gets."),
@@ -56,11 +65,19 @@ pub const QLOCAL: &[Attribute] = &[
 #[rustfmt::skip]
 pub const QALIAS: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST,
-    row("TARGET", QueueName, "", "The queue that this name stands for. It cannot be an alias or a model.").synonym("TARGQ"),
+    row("TARGET", QueueName, "", "The queue that this name stands for. It is a local or a remote queue.").synonym("TARGQ"),
 ];
 
 #[rustfmt::skip]
 pub const QMODEL: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO, USAGE,
     row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
+];
+
+#[rustfmt::skip]
+pub const QREMOTE: &[Attribute] = &[
+    DESCR, PUT, DEFPRTY, DEFPSIST,
+    row("RNAME", Name, "", "The queue's name over there. Blank makes this an alias for the queue manager RQMNAME."),
+    row("RQMNAME", Name, "", "The queue manager that has the queue."),
+    row("XMITQ", QueueName, "", "The transmission queue. Blank takes the one named like RQMNAME, or else DEFXMITQ."),
 ];

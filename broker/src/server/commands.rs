@@ -1,20 +1,25 @@
 //! Runs the MQSC of one request. Parsing and rendering happen outside the engine's lock.
 
+use std::sync::Arc;
+use std::time::Instant;
+
 use bytes::Bytes;
-use keelmq_protocol::limits::MAX_BODY;
+use keelmq_protocol::limits::{MAX_BODY, MAX_SCRIPT};
 use keelmq_protocol::{Outcome, OutputFormat, Reason, Refusal, Response};
 
 use super::shared::Shared;
+use super::{listeners, routes};
 use crate::engine::Peer;
-use crate::mqsc::{self, Report};
+use crate::mqsc::{self, Command, Errand, Report};
 
 /// Once a script has printed this much, its remaining commands are not run.
 const MAX_OUTPUT: usize = 16 << 20;
 
+/// `script` is None if it was too long to read.
 pub async fn run(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     peer: &Peer,
-    script: &[u8],
+    script: Option<Bytes>,
     format: OutputFormat,
     first_line: u32,
 ) -> Result<(Response, Bytes), Refusal> {
@@ -26,8 +31,14 @@ pub async fn run(
         );
         return Err(Refusal::new(Reason::NOT_AUTHORIZED, text));
     }
-    let script = std::str::from_utf8(script)
-        .map_err(|error| Refusal::new(Reason::COMMAND_SYNTAX, format!("MQSC must be UTF-8: {error}.")))?;
+    let too_long = || {
+        Refusal::new(
+            Reason::LIMIT_REACHED,
+            format!("The script has more than {MAX_SCRIPT} bytes. Send it in several requests."),
+        )
+    };
+    let script = script.ok_or_else(too_long)?;
+    let script = &String::from_utf8_lossy(&script);
     let too_much = |what: &str| {
         Report::refused(Refusal::new(Reason::LIMIT_REACHED, format!("The output is too long. {what}")))
     };
@@ -39,7 +50,7 @@ pub async fn run(
                 "Nothing was run from line {}: send the rest in another request.",
                 statement.first_line
             )),
-            Ok(command) => shared.with_engine(|engine| mqsc::execute(engine, &command)),
+            Ok(command) => carry_out(shared, &command).await,
             Err(report) => *report,
         };
         let mut text = report.render(format);
@@ -55,4 +66,28 @@ pub async fn run(
         tokio::task::yield_now().await;
     }
     Ok((Response::Output { outcome }, output.into()))
+}
+
+pub async fn carry_out(shared: &Arc<Shared>, command: &Command) -> Report {
+    let done = match shared.with_engine(|engine| mqsc::execute(engine, command)) {
+        Ok(report) => return report,
+        Err(Errand::StartListener(name)) => listeners::start(shared, name)
+            .await
+            .map(|state| ("AMQ8021I", format!("Listener {name} is {state}."))),
+        Err(Errand::StopListener(name)) => {
+            listeners::stop(shared, name).await.map(|()| ("AMQ8706I", format!("Listener {name} is stopped.")))
+        }
+        Err(Errand::PingChannel(name)) => ping(shared, name).await.map(|message| ("AMQ8020I", message)),
+        Err(Errand::PingQmgr) => Ok(("AMQ8415I", format!("Queue manager {} answers.", shared.qmgr))),
+    };
+    done.map_or_else(Report::refused, |(id, message)| Report::done(id, message, Vec::new()))
+}
+
+async fn ping(shared: &Shared, channel: &str) -> Result<String, Refusal> {
+    let (onward, started) = (shared.with_engine(|engine| engine.reach_partner(channel))?, Instant::now());
+    let steps = routes::ask(shared, onward, None, 0).await?;
+    let partner = steps.first().map_or_else(String::new, |step| format!("{} on {}", step.object, step.qmgr));
+    let note =
+        steps.first().and_then(|step| step.note.as_ref()).map(|note| format!(" {note}")).unwrap_or_default();
+    Ok(format!("Ping of channel {channel} complete: {partner} answered in {:.1?}.{note}", started.elapsed()))
 }

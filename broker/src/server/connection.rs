@@ -4,22 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use keelmq_protocol::limits::{MAX_BODY, MAX_SCRIPT};
+use keelmq_protocol::limits::MAX_SCRIPT;
 use keelmq_protocol::{
-    Decoder, Outbound, Piece, Pulse, Quoted, Reason, Refusal, Request, Response, SessionId, VERSION,
+    Decoder, Piece, Pulse, Quoted, Reason, Refusal, Request, Response, SessionId, VERSION,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::codec::Decoder as _;
 
-use super::commands;
-use super::greeting::{self, Caller};
 use super::outbox::{Outbox, Unreadable};
 use super::shared::{Mailbox, Shared};
 use super::wire::{LINGER, Socket, Wire};
+use super::{commands, greeting, routes};
 use crate::engine::{Call, ConnectionId, Engine, Parting, Peer};
 
 /// The most requests that are handled under one hold of the lock.
 const MAX_BATCH: usize = 512;
+const SHORTEST_HEARTBEAT_MS: u32 = 100;
+const LONGEST_HEARTBEAT_MS: u32 = 300_000;
 
 /// Why a connection ends.
 enum End {
@@ -43,37 +44,36 @@ fn breach(what: impl std::fmt::Display) -> Refusal {
     Refusal::new(Reason::PROTOCOL_ERROR, format!("The connection is closed, because {what}."))
 }
 
-pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, caller: Caller) {
-    let mut wire = Wire::new(socket);
-    let Some(greeted) = shared.stop.run_until_cancelled(greeting::receive(&mut wire)).await else { return };
-    let (greeting, peer) = match (greeted, caller.peer) {
-        (Ok(None), _) => return,
-        (Ok(Some(greeting)), Ok(peer)) => (greeting, peer),
-        (Err(refusal), _) | (_, Err(refusal)) => {
-            tracing::warn!("Refused {}: {refusal}", caller.origin);
-            let mut last = Outbound::default();
-            last.push(0, &Response::Refused { refusal }, Bytes::new());
-            return wire.close(last).await;
-        }
-    };
+/// What a client said in its first frame.
+pub struct Hello {
+    pub number: u64,
+    pub heartbeat_ms: u32,
+    pub application: String,
+    pub channel: Option<String>,
+}
+
+pub async fn serve<S: Socket>(shared: Arc<Shared>, wire: Wire<S>, origin: &str, peer: Peer, hello: Hello) {
     let mut session = SessionId([0; 16]);
     getrandom::fill(&mut session.0).expect("the system's random source worked at start");
-    let (id, mailbox) = shared.connect(peer.clone(), session);
-    let (qmgr, piece) = shared.with_engine(|engine| (engine.qmgr().name.clone(), engine.piece_length()));
-    let mut outbox = Outbox::default();
-    let welcome = Response::Welcome {
-        version: VERSION,
-        qmgr,
-        session,
-        max_length: MAX_BODY,
-        heartbeat_ms: greeting.heartbeat_ms,
+    let (id, mailbox) = match shared
+        .admit(|engine| engine.connect(peer.clone(), session, hello.channel.as_deref()).map(Some))
+    {
+        Ok(admitted) => admitted.expect("a client that is not refused has a connection"),
+        Err(refusal) => return greeting::refuse(wire, origin, refusal).await,
     };
-    outbox.outbound.push(greeting.number, &welcome, Bytes::new());
+    let (max_length, most_seconds) = shared.with_engine(|engine| engine.client_terms(id));
+    let most_ms =
+        most_seconds.map_or(LONGEST_HEARTBEAT_MS, |seconds| LONGEST_HEARTBEAT_MS.min(seconds as u32 * 1000));
+    let heartbeat_ms = hello.heartbeat_ms.clamp(SHORTEST_HEARTBEAT_MS, most_ms);
+    let mut outbox = Outbox::default();
+    let welcome =
+        Response::Welcome { version: VERSION, qmgr: shared.qmgr.clone(), session, max_length, heartbeat_ms };
+    outbox.outbound.push(hello.number, &welcome, Bytes::new());
 
-    let name = format!("{} from {}", Quoted(&greeting.application), caller.origin);
+    let name = format!("{} from {origin}", Quoted(&hello.application));
     tracing::debug!("{name} connected.");
-    let [pulse, uptake] = [(); 2].map(|()| Pulse::new(Duration::from_millis(greeting.heartbeat_ms.into())));
-    let decoder = Decoder::new(u32::MAX, piece);
+    let [pulse, uptake] = [(); 2].map(|()| Pulse::new(Duration::from_millis(heartbeat_ms.into())));
+    let decoder = Decoder::new(u32::MAX, shared.piece_length);
     let mut connection = Connection {
         shared,
         id,
@@ -124,7 +124,10 @@ impl<S: Socket> Connection<S> {
         let mut has_requests = true;
         loop {
             self.pauses -= self.outbox.collect(&self.mailbox);
-            while let Err(unreadable) = self.outbox.fill(&self.shared.reader) {
+            if let Some(Some(why)) = self.outbox.close.take() {
+                return Err(End::Refused(why, Parting::BrokerStops));
+            }
+            while let Err(unreadable) = self.outbox.fill(&self.shared) {
                 self.set_aside(*unreadable)?;
             }
             let listening = self.is_listening();
@@ -145,14 +148,14 @@ impl<S: Socket> Connection<S> {
                     self.outbox.finish_fetch(fetched.map_err(|_| End::Lost)?);
                 }
                 () = self.mailbox.arrived.notified() => {}
-                () = tokio::task::consume_budget(), if listening && has_requests => has_requests = self.handle_batch().await?,
+                () = tokio::task::consume_budget(), if listening && has_requests => has_requests = self.handle_batch()?,
                 read = self.wire.reading.read_buf(self.wire.input.with_room()), if listening && !has_requests => {
                     if read.map_err(|_| End::Lost)? == 0 {
                         return Err(self.decoder.decode_eof(&mut self.wire.input.bytes).map_or_else(|error| breach(error).into(), |_| End::Lost));
                     }
                     self.pulse.heard();
                     self.wire.input.note_read();
-                    has_requests = self.handle_batch().await?;
+                    has_requests = self.handle_batch()?;
                 }
             }
         }
@@ -185,7 +188,7 @@ impl<S: Socket> Connection<S> {
     }
 
     /// Returns whether more requests may be waiting in the input.
-    async fn handle_batch(&mut self) -> Result<bool, End> {
+    fn handle_batch(&mut self) -> Result<bool, End> {
         // What must wait until the engine has seen the requests before it.
         let mut then = Ok(None);
         let mut more = true;
@@ -216,12 +219,12 @@ impl<S: Socket> Connection<S> {
             }
         }
         if let Some(piece) = then? {
-            self.handle_in_driver(piece).await?;
+            self.handle_in_driver(piece)?;
         }
         Ok(more)
     }
 
-    async fn handle_in_driver(&mut self, piece: Piece<Request>) -> Result<(), End> {
+    fn handle_in_driver(&mut self, piece: Piece<Request>) -> Result<(), End> {
         let (number, request, script) = match (piece, self.script.take()) {
             (Piece::Whole { number, frame, body }, _) => (number, frame, Some(body)),
             (Piece::Start { number, frame, length }, _) if length > MAX_SCRIPT => {
@@ -243,24 +246,42 @@ impl<S: Socket> Connection<S> {
             }
         };
         let call = self.shared.with_engine(|engine| engine.begin(self.id, number, &request))?;
-        let answer = match (request, script) {
-            (Request::Command { format, first_line }, Some(script)) => {
-                commands::run(&self.shared, &self.peer, &script, format, first_line).await
+        let shared = Arc::clone(&self.shared);
+        match (request, script) {
+            (Request::Command { format, first_line }, script) => {
+                let peer = self.peer.clone();
+                self.answer_later(call, async move {
+                    commands::run(&shared, &peer, script, format, first_line).await
+                });
             }
-            (Request::Command { .. }, None) => Err(Refusal::new(
-                Reason::LIMIT_REACHED,
-                format!("The script has more than {MAX_SCRIPT} bytes. Send it in several requests."),
-            )),
+            (Request::Route { address }, _) => {
+                let trace = shared.with_engine(|engine| engine.trace_for_client(call.connection, &address));
+                self.answer_later(call, async move {
+                    Ok((Response::Traced { steps: routes::complete(&shared, trace, 0).await }, Bytes::new()))
+                });
+            }
             (Request::Goodbye {}, _) => return Err(End::Goodbye { number }),
             _ => return Err(breach("a second Hello came").into()),
-        };
-        let (response, body) = answer.unwrap_or_else(|refusal| (Response::Refused { refusal }, Bytes::new()));
-        let paused = self.shared.with_engine(|engine| {
-            engine.reply_when_synced(call, response, body);
-            engine.pause_if_behind(self.id)
-        });
-        self.pauses += u32::from(paused);
+        }
         Ok(())
+    }
+
+    /// Later requests wait, so that they keep their order. Heartbeats and deliveries go on meanwhile.
+    fn answer_later(
+        &mut self,
+        call: Call,
+        answer: impl Future<Output = Result<(Response, Bytes), Refusal>> + Send + 'static,
+    ) {
+        self.pauses += 1;
+        let shared = Arc::clone(&self.shared);
+        tokio::spawn(async move {
+            let (response, body) =
+                answer.await.unwrap_or_else(|refusal| (Response::Refused { refusal }, Bytes::new()));
+            shared.with_engine(|engine| {
+                engine.reply_when_synced(call, response, body);
+                engine.resume_when_synced(call.connection);
+            });
+        });
     }
 
     fn set_aside(&mut self, unreadable: Unreadable) -> Result<(), End> {
@@ -292,38 +313,25 @@ impl<S: Socket> Connection<S> {
             engine.disconnect(self.id, parting);
             engine.resume_when_synced(self.id);
         });
-        self.pauses += 1;
-        self.outbox.closing = true;
-        let drained =
-            last.is_some() && matches!(tokio::time::timeout(LINGER, self.drain()).await, Ok(Some(())));
+        let expected = self.pauses + 1;
+        let draining =
+            self.outbox.drain(&self.shared, &self.mailbox, &mut self.wire, |_, resumes| resumes == expected);
+        let patience = if last.is_some() { LINGER } else { Duration::ZERO };
+        let drained = matches!(tokio::time::timeout(patience, draining).await, Ok(Some(())));
         self.shared.close_mailbox(self.id);
         if let Some((number, response)) = last.filter(|_| drained) {
             self.outbox.outbound.push(number, &response, Bytes::new());
             self.wire.close(self.outbox.outbound).await;
         }
     }
-
-    async fn drain(&mut self) -> Option<()> {
-        loop {
-            self.pauses -= self.outbox.collect(&self.mailbox);
-            self.outbox.fill(&self.shared.reader).ok()?;
-            if self.outbox.outbound.has_remaining() {
-                self.wire.writing.write_buf(&mut self.outbox.outbound).await.ok()?;
-            } else if let Some(fetching) = &mut self.outbox.fetching {
-                let fetched = fetching.await.ok()?;
-                self.outbox.finish_fetch(fetched);
-            } else if self.pauses > 0 {
-                self.mailbox.arrived.notified().await;
-            } else {
-                return Some(());
-            }
-        }
-    }
 }
 
 fn is_for_driver(piece: &Piece<Request>) -> bool {
     let (Piece::Whole { frame, .. } | Piece::Start { frame, .. }) = piece else { return false };
-    matches!(frame, Request::Command { .. } | Request::Goodbye {} | Request::Hello { .. })
+    matches!(
+        frame,
+        Request::Command { .. } | Request::Route { .. } | Request::Goodbye {} | Request::Hello { .. }
+    )
 }
 
 /// Such a piece ends its batch, so that backpressure acts before the next.
@@ -332,6 +340,9 @@ fn can_cause_much(piece: &Piece<Request>) -> bool {
         piece,
         Piece::Start { .. }
             | Piece::Part(_)
-            | Piece::Whole { frame: Request::Browse { .. } | Request::Cancel { .. }, .. }
+            | Piece::Whole {
+                frame: Request::Browse { .. } | Request::Cancel { .. } | Request::Redrive { .. },
+                ..
+            }
     )
 }

@@ -1,5 +1,7 @@
 //! The keeper thread: frees empty segments, compacts the oldest, and keeps spares ready.
 
+use std::collections::BTreeSet;
+
 use anyhow::Context;
 use keelmq_protocol::encoding;
 use keelmq_storage::{Error, Extent, Keeper, Pinned};
@@ -13,7 +15,7 @@ const STEP_RECORDS: usize = 1024;
 const STEP_BYTES: u32 = 1 << 20;
 
 pub fn run(shared: &Shared, keeper: Keeper) -> anyhow::Result<()> {
-    let mut work = Work { shared, keeper, disk_full: false, stuck_at: None };
+    let mut work = Work { shared, keeper, disk_full: false, stuck: BTreeSet::new() };
     let mut busy = true;
     while shared.keeper_may_go_on(busy) {
         busy = work.step().context(
@@ -27,8 +29,8 @@ struct Work<'a> {
     shared: &'a Shared,
     keeper: Keeper,
     disk_full: bool,
-    /// A segment that compaction cannot empty, because part of it is unreadable.
-    stuck_at: Option<u32>,
+    /// The segments that cannot be emptied, because part of them is unreadable.
+    stuck: BTreeSet<u32>,
 }
 
 impl Work<'_> {
@@ -42,7 +44,7 @@ impl Work<'_> {
             self.keeper.free(retired)?;
         }
         self.check_space()?;
-        let compacted = self.compact_if_due();
+        let compacted = self.hollow_if_due()? || self.compact_if_due();
         match self.keeper.tend() {
             Err(error) if error.is_disk_full() || matches!(error, Error::Damaged { .. }) => {
                 tracing::warn!("{error}");
@@ -65,14 +67,30 @@ impl Work<'_> {
         Ok(())
     }
 
+    fn hollow_if_due(&mut self) -> Result<bool, Error> {
+        let Some(segment) = self.shared.with_engine(|engine| engine.segment_to_hollow(&self.stuck)) else {
+            return Ok(false);
+        };
+        match self.shared.wait_for_sync().then(|| self.keeper.prepare_hollow(segment)) {
+            None | Some(Ok(false)) => return Ok(false),
+            Some(Ok(true)) => {
+                self.keeper.release(self.shared.with_engine(|engine| engine.hollow_out(segment)))?
+            }
+            Some(Err(error @ Error::Damaged { .. })) => {
+                tracing::error!("{error}");
+                self.stuck.insert(segment);
+            }
+            Some(Err(error)) => return Err(error),
+        }
+        Ok(true)
+    }
+
     fn compact_if_due(&mut self) -> bool {
-        let due = self.shared.with_engine(|engine| engine.segment_to_compact(self.stuck_at));
+        let due = self.shared.with_engine(|engine| engine.segment_to_compact(&self.stuck));
         let Some(segment) = due else { return false };
         if let Err(error) = self.compact(segment) {
-            tracing::error!(
-                "The log will grow until the messages in its oldest file are gone, because {error:#}"
-            );
-            self.stuck_at = Some(segment);
+            tracing::error!("A file of the log stays until its messages are gone, because {error:#}");
+            self.stuck.insert(segment);
         }
         true
     }

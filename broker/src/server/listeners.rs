@@ -1,5 +1,6 @@
-//! Accepts connections, and finds out who is calling.
+//! Accepts connections, on the broker's own addresses and for LISTENER objects, and finds out who is calling.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -8,15 +9,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use keelmq_protocol::{Reason, Refusal};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio_util::task::TaskTracker;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tokio::task::JoinHandle;
 
-use super::connection;
-use super::greeting::Caller;
+use super::greeting::{self, Caller};
 use super::shared::Shared;
 use crate::engine::Peer;
+use crate::journal::Id;
+use crate::objects::Kind;
 
-const MAX_CONNECTIONS: usize = 10_000;
 /// Lets every client of a restarted broker reconnect at once.
 const BACKLOG: u32 = 4096;
 /// How long a stopping broker waits for its connections.
@@ -24,7 +25,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(5);
 /// Accepting fails when the process is out of files, and only time mends that.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
-pub struct Listeners {
+/// The addresses from the command line.
+pub struct OwnListeners {
     tcp: std::net::TcpListener,
     unix: std::os::unix::net::UnixListener,
     socket: SocketFile,
@@ -39,18 +41,16 @@ impl Drop for SocketFile {
     }
 }
 
-impl Listeners {
+impl OwnListeners {
     /// The caller holds the folder's lock, so a socket file that exists is a dead broker's.
     pub fn bind(address: &str, socket: PathBuf) -> anyhow::Result<Self> {
         let tcp = std::net::TcpListener::bind(address).with_context(|| {
             format!("cannot listen on {address} (choose another address with --listen HOST:PORT)")
         })?;
         rustix::net::listen(&tcp, BACKLOG as i32)?;
-        if !tcp.local_addr()?.ip().is_loopback() {
-            tracing::warn!(
-                "Clients are admitted from loopback only, although the broker listens on {address}."
-            );
-        }
+        // A LISTENER may share this port. Set only after the bind, this lets no second broker in.
+        rustix::net::sockopt::set_socket_reuseport(&tcp, true)?;
+        warn_if_exposed(tcp.local_addr()?);
         _ = std::fs::remove_file(&socket);
         let unix = std::os::unix::net::UnixListener::bind(&socket).with_context(|| {
             format!(
@@ -75,44 +75,117 @@ impl Listeners {
     /// Returns once the broker is stopping and its connections have ended.
     pub async fn serve(self, shared: &Arc<Shared>) -> anyhow::Result<()> {
         let (tcp, unix) = (TcpListener::from_std(self.tcp)?, UnixListener::from_std(self.unix)?);
-        let pump = Arc::clone(shared);
-        tokio::spawn(async move { pump.pump().await });
-        let connections = TaskTracker::new();
-        loop {
-            let (shared, crowded) = (Arc::clone(shared), connections.len() >= MAX_CONNECTIONS);
-            let accepted = tokio::select! {
-                () = shared.stop.cancelled() => break,
-                tcp = tcp.accept() => tcp.map(|(stream, from)| connections.spawn(serve_tcp(shared, stream, from, crowded))),
-                unix = unix.accept() => unix.map(|(stream, _)| connections.spawn(serve_unix(shared, stream, crowded))),
-            };
-            if let Err(error) = accepted {
-                tracing::warn!("Cannot accept a connection: {error}");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
+        let accept_unix = async {
+            loop {
+                match unix.accept().await {
+                    Ok((stream, _)) => _ = shared.tasks.spawn(serve_unix(Arc::clone(shared), stream)),
+                    Err(error) => pause_after(error).await,
+                }
             }
-        }
-        drop((tcp, unix, self.socket));
-        connections.close();
+        };
+        tokio::join!(shared.stop.run_until_cancelled(accept_unix), accept_tcp(Arc::clone(shared), tcp));
+        drop((unix, self.socket));
+        shared.tasks.close();
         // After a failure of the disk, no answer that the connections wait for will come.
         if !shared.is_log_closed() {
-            _ = tokio::time::timeout(STOP_DEADLINE, connections.wait()).await;
+            _ = tokio::time::timeout(STOP_DEADLINE, shared.tasks.wait()).await;
         }
         Ok(())
     }
 }
 
-fn unless_crowded(crowded: bool, peer: Result<Peer, Refusal>) -> Result<Peer, Refusal> {
-    let text = || {
-        format!(
-            "The broker has {MAX_CONNECTIONS} connections, which is its limit. Share one connection in each program."
-        )
-    };
-    if crowded { Err(Refusal::new(Reason::MAX_CONNS_LIMIT_REACHED, text())) } else { peer }
+/// The LISTENER objects that run. One command at a time changes them.
+pub struct ListenerObjects {
+    own_port: u16,
+    running: tokio::sync::Mutex<BTreeMap<Id, JoinHandle<()>>>,
 }
 
-async fn serve_tcp(shared: Arc<Shared>, stream: TcpStream, from: SocketAddr, crowded: bool) {
+impl ListenerObjects {
+    pub fn new(own_port: u16) -> Self {
+        Self { own_port, running: Default::default() }
+    }
+}
+
+/// Returns where it listens. One that runs already is left alone.
+pub async fn start(shared: &Arc<Shared>, name: &str) -> Result<String, Refusal> {
+    let mut running = shared.listeners.running.lock().await;
+    let (id, host, port) = shared.with_engine(|engine| {
+        let listener = engine.find_as(Kind::Listener, name)?;
+        let host = Some(listener.attributes.text("IPADDR").trim())
+            .filter(|host| !["", "*"].contains(host))
+            .unwrap_or("0.0.0.0");
+        Ok::<_, Refusal>((listener.id, host.to_owned(), listener.attributes.number("PORT") as u16))
+    })?;
+    if running.contains_key(&id) {
+        return Ok("already running".to_owned());
+    }
+    let bound = async {
+        let address = tokio::net::lookup_host((host.as_str(), port))
+            .await?
+            .next()
+            .ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.set_reuseport(port == shared.listeners.own_port)?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?;
+        std::io::Result::Ok((listener.local_addr()?, listener))
+    };
+    let (address, listener) = bound.await.map_err(|error| {
+        Refusal::new(
+            Reason::LISTENER_FAILED,
+            format!(
+                "Listener {name} cannot listen on {host}, port {port}: {error}. Change its PORT or IPADDR."
+            ),
+        )
+    })?;
+    shared.with_engine(|engine| {
+        engine.find_as(Kind::Listener, name).map(drop).map(|()| engine.set_listening(id, Some(address)))
+    })?;
+    warn_if_exposed(address);
+    running.insert(id, tokio::spawn(accept_tcp(Arc::clone(shared), listener)));
+    Ok(format!("listening on {address}"))
+}
+
+/// The connections that it accepted go on.
+pub async fn stop(shared: &Shared, name: &str) -> Result<(), Refusal> {
+    let mut running = shared.listeners.running.lock().await;
+    let id = shared.with_engine(|engine| engine.find_as(Kind::Listener, name).map(|listener| listener.id))?;
+    if let Some(task) = running.remove(&id) {
+        task.abort();
+        // The port is free once the task is gone.
+        _ = task.await;
+    }
+    shared.with_engine(|engine| engine.set_listening(id, None));
+    Ok(())
+}
+
+fn warn_if_exposed(address: SocketAddr) {
+    if !address.ip().is_loopback() {
+        tracing::warn!(
+            "Any host that reaches {address} can use this broker's channels, with no password or encryption. Clients must be on loopback."
+        );
+    }
+}
+
+async fn pause_after(error: std::io::Error) {
+    tracing::warn!("Cannot accept a connection: {error}");
+    tokio::time::sleep(ACCEPT_PAUSE).await;
+}
+
+async fn accept_tcp(shared: Arc<Shared>, listener: TcpListener) {
+    while let Some(accepted) = shared.stop.run_until_cancelled(listener.accept()).await {
+        match accepted {
+            Ok((stream, from)) => _ = shared.tasks.spawn(serve_tcp(Arc::clone(&shared), stream, from)),
+            Err(error) => pause_after(error).await,
+        }
+    }
+}
+
+async fn serve_tcp(shared: Arc<Shared>, stream: TcpStream, from: SocketAddr) {
     // A connection that cannot take the option is already broken, and its first read says so.
     _ = stream.set_nodelay(true);
-    let peer = match from.ip().to_canonical().is_loopback() {
+    let client = match from.ip().to_canonical().is_loopback() {
         true => Ok(Peer { user: "".into(), administers: false }),
         false => Err(Refusal::new(
             Reason::NOT_AUTHORIZED,
@@ -122,15 +195,10 @@ async fn serve_tcp(shared: Arc<Shared>, stream: TcpStream, from: SocketAddr, cro
             ),
         )),
     };
-    connection::serve(
-        shared,
-        stream,
-        Caller { origin: from.to_string(), peer: unless_crowded(crowded, peer) },
-    )
-    .await;
+    greeting::serve(shared, stream, Caller { origin: from.to_string(), client }).await;
 }
 
-async fn serve_unix(shared: Arc<Shared>, stream: UnixStream, crowded: bool) {
+async fn serve_unix(shared: Arc<Shared>, stream: UnixStream) {
     let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { return };
     // The user database may be on the network.
     let name = tokio::task::spawn_blocking(move || uzers::get_user_by_uid(uid)).await.ok().flatten();
@@ -138,5 +206,5 @@ async fn serve_unix(shared: Arc<Shared>, stream: UnixStream, crowded: bool) {
     let origin = format!("user {user} on the socket");
     let peer =
         Peer { user: user.into(), administers: uid == 0 || uid == rustix::process::geteuid().as_raw() };
-    connection::serve(shared, stream, Caller { origin, peer: unless_crowded(crowded, Ok(peer)) }).await;
+    greeting::serve(shared, stream, Caller { origin, client: Ok(peer) }).await;
 }

@@ -8,9 +8,11 @@ use std::collections::VecDeque;
 use bytes::{Buf, Bytes};
 use keelmq_protocol::{Outbound, Reason, Refusal, encoding};
 use keelmq_storage::{Error, Pinned, Reader};
+use tokio::io::AsyncWriteExt;
 use tokio::task::JoinHandle;
 
-use super::shared::Mailbox;
+use super::shared::{Mailbox, Shared};
+use super::wire::{Socket, Wire};
 use crate::engine::{Outgoing, Output, Source};
 use crate::journal::Record;
 
@@ -41,7 +43,9 @@ pub struct Outbox {
     fetched: VecDeque<Fetched>,
     pub fetching: Option<JoinHandle<Vec<Fetched>>>,
     /// Whether deliveries are dropped, because the engine has taken their messages back.
-    pub closing: bool,
+    closing: bool,
+    /// Set once the engine has ended the connection, with what a client is told.
+    pub close: Option<Option<Refusal>>,
 }
 
 impl Outbox {
@@ -49,14 +53,46 @@ impl Outbox {
     pub fn collect(&mut self, mailbox: &Mailbox) -> u32 {
         let mut resumes = 0;
         for output in mailbox.outputs.lock().drain(..) {
-            if matches!(output, Output::Resume) {
-                resumes += 1;
-            } else {
-                self.weight += output.weight();
-                self.queue.push_back(output);
+            match output {
+                Output::Resume => resumes += 1,
+                Output::Close(why) => self.close = Some(why),
+                output => {
+                    self.weight += output.weight();
+                    self.queue.push_back(output);
+                }
             }
         }
         resumes
+    }
+
+    /// Sends all but messages, until `is_done`, which is given the number of `Resume`s that have come.
+    pub async fn drain<S: Socket>(
+        &mut self,
+        shared: &Shared,
+        mailbox: &Mailbox,
+        wire: &mut Wire<S>,
+        is_done: impl Fn(&Self, u32) -> bool,
+    ) -> Option<()> {
+        self.closing = true;
+        let mut resumes = 0;
+        loop {
+            resumes += self.collect(mailbox);
+            self.fill(shared).ok()?;
+            if self.outbound.has_remaining() {
+                wire.writing.write_buf(&mut self.outbound).await.ok()?;
+            } else if let Some(fetching) = &mut self.fetching {
+                let fetched = fetching.await.ok()?;
+                self.finish_fetch(fetched);
+            } else if is_done(self, resumes) {
+                return Some(());
+            } else {
+                mailbox.arrived.notified().await;
+            }
+        }
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.queue.len()
     }
 
     pub fn is_full(&self) -> bool {
@@ -73,20 +109,21 @@ impl Outbox {
     }
 
     /// Encodes more, once the last bytes have left. It stops early to wait for the disk.
-    pub fn fill(&mut self, reader: &Reader) -> Result<(), Box<Unreadable>> {
+    pub fn fill(&mut self, shared: &Shared) -> Result<(), Box<Unreadable>> {
         if self.outbound.has_remaining() {
             return Ok(());
         }
         while self.outbound.remaining() < FILL_TO && self.fetching.is_none() {
             if let Some((message, index)) = self.streaming.take() {
-                self.stream(message, index, reader)?;
+                self.stream(message, index, &shared.reader)?;
             } else if let Some(output) = self.queue.pop_front() {
                 self.weight -= output.weight();
                 match output {
                     Output::Reply { number, response, body } => self.outbound.push(number, &response, body),
                     Output::Message(_) if self.closing => {}
-                    Output::Message(message) => self.begin(message, reader)?,
-                    Output::Resume => {}
+                    Output::Message(message) => self.begin(message, shared)?,
+                    Output::Channel(frame) => self.outbound.push(0, &*frame, Bytes::new()),
+                    Output::Resume | Output::Close(_) => {}
                 }
             } else {
                 break;
@@ -95,10 +132,10 @@ impl Outbox {
         Ok(())
     }
 
-    fn begin(&mut self, message: Outgoing, reader: &Reader) -> Result<(), Box<Unreadable>> {
+    fn begin(&mut self, message: Outgoing, shared: &Shared) -> Result<(), Box<Unreadable>> {
         let (envelope, body) = match &message.content {
             Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
-            Source::Log(pinned) => match self.fetch(pinned, message.chunks.is_empty(), reader) {
+            Source::Log(pinned) => match self.fetch(pinned, message.chunks.is_empty(), &shared.reader) {
                 Some(Ok(record)) => match encoding::decode(&record.fields) {
                     Ok(Record::Message { envelope, .. }) => (envelope, record.body),
                     _ => unreachable!("the record passed its checksum, and was logged as a message"),
@@ -112,8 +149,7 @@ impl Outbox {
                 }
             },
         };
-        self.outbound.push_start(message.number, &message.frame(envelope), message.length as usize);
-        self.outbound.push_part(body);
+        message.encode(envelope, body, &shared.qmgr, &mut self.outbound);
         if !message.chunks.is_empty() {
             self.streaming = Some((message, 0));
         }

@@ -9,13 +9,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
-use keelmq_protocol::SessionId;
+use keelmq_protocol::Refusal;
 use keelmq_storage::{Frame, Position, Reader};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use crate::engine::{ConnectionId, Engine, Now, Output, Peer};
+use super::channel;
+use super::listeners::ListenerObjects;
+use super::routes::Questions;
+use crate::engine::{ConnectionId, Dial, Engine, Notice, Now, Output};
 
 /// Bounds the harm of a step of the wall clock, and how long a freed disk goes unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -32,6 +36,8 @@ struct Core {
     mailboxes: HashMap<ConnectionId, Arc<Mailbox>>,
     /// When the pump wakes by itself.
     next_tick: Duration,
+    /// Calls for the pump to make.
+    dials: Vec<(Dial, Arc<Mailbox>)>,
     keeper_has_work: bool,
     closing: bool,
 }
@@ -47,14 +53,22 @@ pub struct Shared {
     synced: Condvar,
     pub reader: Reader,
     pub stop: CancellationToken,
+    /// The tasks of connections, which a stopping broker waits for.
+    pub tasks: TaskTracker,
+    pub listeners: ListenerObjects,
+    pub questions: Questions,
+    pub qmgr: String,
+    pub piece_length: usize,
 }
 
 impl Shared {
-    pub fn new(engine: Engine, reader: Reader) -> Self {
+    pub fn new(engine: Engine, reader: Reader, own_port: u16) -> Self {
+        let (qmgr, piece_length) = (engine.qmgr().name.clone(), engine.piece_length());
         let core = Core {
             engine,
             mailboxes: HashMap::default(),
             next_tick: Duration::ZERO,
+            dials: Vec::new(),
             keeper_has_work: false,
             closing: false,
         };
@@ -68,6 +82,11 @@ impl Shared {
             synced: Condvar::new(),
             reader,
             stop: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            listeners: ListenerObjects::new(own_port),
+            questions: Questions::default(),
+            qmgr,
+            piece_length,
         }
     }
 
@@ -83,6 +102,12 @@ impl Shared {
         let core = &mut *guard;
         core.engine.set_time(now);
         let result = work(core);
+        core.engine.run_channels();
+        for dial in core.engine.dials() {
+            let mailbox = Arc::clone(core.mailboxes.entry(dial.connection).or_default());
+            core.dials.push((dial, mailbox));
+            self.pump.notify_one();
+        }
 
         let mut outputs = core.engine.outputs().peekable();
         while let Some(&(connection, _)) = outputs.peek() {
@@ -101,19 +126,25 @@ impl Shared {
             core.next_tick = sooner;
             self.pump.notify_one();
         }
-        let needs_write = core.engine.needs_write();
+        let (needs_write, notices) = (core.engine.needs_write(), core.engine.take_notices());
         drop(guard);
         if needs_write {
             self.write_wanted.store(true, Ordering::Relaxed);
             self.writer.notify_one();
         }
+        for Notice { is_warning, text } in notices {
+            if is_warning { tracing::warn!("{text}") } else { tracing::info!("{text}") }
+        }
         result
     }
 
-    pub fn connect(&self, peer: Peer, session: SessionId) -> (ConnectionId, Arc<Mailbox>) {
+    /// Gives the connection that `admit` makes, if any, a mailbox before its first output leaves the engine.
+    pub fn admit(
+        &self,
+        admit: impl FnOnce(&mut Engine) -> Result<Option<ConnectionId>, Refusal>,
+    ) -> Result<Option<(ConnectionId, Arc<Mailbox>)>, Refusal> {
         self.with_core(|core| {
-            let id = core.engine.connect(peer, session);
-            (id, Arc::clone(core.mailboxes.entry(id).or_default()))
+            Ok(admit(&mut core.engine)?.map(|id| (id, Arc::clone(core.mailboxes.entry(id).or_default()))))
         })
     }
 
@@ -121,21 +152,24 @@ impl Shared {
         self.core.lock().mailboxes.remove(&connection);
     }
 
-    /// Runs the engine's timers, and hands on what a sync released. The writer thus wakes one task
+    /// Runs the engine's timers, makes its calls, and hands on what a sync released. The writer thus wakes one task
     /// for each sync, and not one for each connection.
-    pub async fn pump(&self) {
+    pub async fn pump(self: Arc<Self>) {
         let sleep = tokio::time::sleep(Duration::ZERO);
         tokio::pin!(sleep);
         loop {
-            let next_tick = self.with_core(|core| {
+            let (next_tick, dials) = self.with_core(|core| {
                 core.engine.tick();
                 let now = core.engine.now().uptime;
                 if core.next_tick <= now {
                     core.next_tick =
                         core.engine.next_tick().unwrap_or(Duration::MAX).min(now + LONGEST_SLEEP);
                 }
-                core.next_tick
+                (core.next_tick, std::mem::take(&mut core.dials))
             });
+            for (dial, mailbox) in dials {
+                self.tasks.spawn(channel::dial(Arc::clone(&self), dial, mailbox));
+            }
             let deadline = (self.started + next_tick).into();
             if sleep.deadline() != deadline {
                 sleep.as_mut().reset(deadline);

@@ -1,18 +1,17 @@
-//! What happens before the broker serves: the folder's lock, recovery, and the start-up scripts.
+//! What happens before the broker serves: the folder's lock, and recovery.
 
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use keelmq_protocol::{Quoted, Reason, check_name};
+use keelmq_protocol::{Quoted, check_name};
 use keelmq_storage::disk::{Disk, Folder};
 use keelmq_storage::{Error, Keeper, NewLog, Reader, SegmentSize, Writer};
 
 use super::{Config, DEFAULT_NAME};
-use crate::engine::{Engine, Recovery};
-use crate::mqsc::{self, Command};
+use crate::engine::{Engine, Origin, Recovery};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -83,9 +82,9 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, 
             size.bytes()
         );
     }
-    let name = config.name.as_deref().unwrap_or(DEFAULT_NAME);
+    let new_qmgr_name = config.name.as_deref().unwrap_or(DEFAULT_NAME);
     let mut engine = recovery
-        .finish(log.tail, name)
+        .finish(log.tail, Origin { new_qmgr_name, identity: log.identity, seed: getrandom::u64()? })
         .map_err(|why| anyhow!("the log in {} is incomplete: {why}", config.data.display()))?;
     engine.set_disk_full(!log.keeper.fill_reserve()?);
     // Nobody waits for a new broker yet, so its spares are zeroed now and not under its first load.
@@ -97,40 +96,4 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, 
         started.elapsed()
     );
     Ok((engine, LogParts { writer: log.writer, reader: log.reader, keeper: log.keeper }))
-}
-
-/// Each command, with its file and line. One syntax error anywhere stops the start before anything runs.
-pub fn read_scripts(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, Command)>> {
-    let mut commands = Vec::new();
-    for path in paths {
-        let script =
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        for statement in mqsc::split(&script, 1) {
-            let command = mqsc::parse(&statement)
-                .map_err(|report| anyhow!("{}: {}", path.display(), report.to_string().trim_end()))?;
-            commands.push((format!("{}, line {}", path.display(), statement.first_line), command));
-        }
-    }
-    Ok(commands)
-}
-
-/// The scripts run at every start, so what an earlier start did is no error.
-pub fn run_scripts(engine: &mut Engine, commands: &[(String, Command)]) -> anyhow::Result<()> {
-    for (place, command) in commands {
-        let report = mqsc::execute(engine, command);
-        match (report.reason, command) {
-            (None, _) => tracing::info!("{place}: {}", report.to_string().trim_end()),
-            (Some(Reason::OBJECT_ALREADY_EXISTS), Command::Define { definition, .. }) => {
-                tracing::info!(
-                    "{place}: {} exists, and is left as it is. Add REPLACE to apply this definition.",
-                    definition.name
-                );
-            }
-            (Some(Reason::UNKNOWN_OBJECT_NAME), Command::Delete { .. } | Command::Display(_)) => {
-                tracing::info!("{place}: {}", report.message)
-            }
-            (Some(_), _) => bail!("{place}: {}", report.to_string().trim_end()),
-        }
-    }
-    Ok(())
 }

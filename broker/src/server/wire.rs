@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use bytes::Buf;
-use keelmq_protocol::{Outbound, ReadBuffer};
+use keelmq_protocol::{DecodeError, Decoder, Frame, Outbound, Piece, ReadBuffer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio_util::codec::Decoder as _;
 
 /// How long a closing connection gets for its last answers, and then for the peer's own close.
 pub const LINGER: Duration = Duration::from_secs(2);
@@ -23,6 +24,19 @@ impl<S: Socket> Wire<S> {
     pub fn new(socket: S) -> Self {
         let (reading, writing) = tokio::io::split(socket);
         Self { reading, writing, input: ReadBuffer::default() }
+    }
+
+    /// Reads one frame of at most `limit` bytes. None is the end of the stream.
+    pub async fn next_frame<F: Frame>(&mut self, limit: u32) -> Result<Option<Piece<F>>, DecodeError> {
+        let mut decoder = Decoder::new(limit, limit as usize);
+        loop {
+            if let Some(piece) = decoder.decode(&mut self.input.bytes)? {
+                return Ok(Some(piece));
+            }
+            if self.reading.read_buf(self.input.with_room()).await? == 0 {
+                return decoder.decode_eof(&mut self.input.bytes);
+            }
+        }
     }
 
     /// Sends the last frames. Closing with input unread would reset the connection, and the peer

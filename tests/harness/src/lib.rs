@@ -2,9 +2,11 @@
 
 mod flash_sale;
 mod process;
+mod relay;
 
 pub use flash_sale::{FlashSale, SaleReport};
 pub use process::{BrokerProcess, Memory, memory_of};
+pub use relay::{Cut, Relay};
 
 /// A body that starts with its number, and whose every other byte follows from that number.
 pub fn numbered_body(number: u64, length: usize) -> bytes::Bytes {

@@ -1,5 +1,6 @@
 //! A broker as a child process, on a free port and its own data folder.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,8 @@ use tempfile::TempDir;
 
 /// Dropping it kills the broker and deletes its data.
 pub struct BrokerProcess {
-    binary: PathBuf,
+    /// The binary, or a program that runs it, with that program's arguments.
+    launcher: Vec<OsString>,
     arguments: Vec<String>,
     folder: TempDir,
     child: Child,
@@ -22,15 +24,20 @@ pub struct BrokerProcess {
 impl BrokerProcess {
     /// Runs `keelmq serve` with these further arguments, in a new folder under `parent`.
     pub fn start(binary: &Path, parent: &Path, arguments: &[&str]) -> anyhow::Result<Self> {
+        Self::start_through(vec![binary.into()], parent, arguments)
+    }
+
+    /// `launcher` must end with the binary, and become it without a fork, as `ip netns exec` does.
+    pub fn start_through(launcher: Vec<OsString>, parent: &Path, arguments: &[&str]) -> anyhow::Result<Self> {
         let folder = tempfile::Builder::new().prefix("keelmq").tempdir_in(parent)?;
         let arguments: Vec<String> = arguments.iter().map(ToString::to_string).collect();
-        let (child, address) = spawn(binary, folder.path(), &arguments)?;
-        Ok(Self { binary: binary.to_owned(), arguments, folder, child, address })
+        let (child, address) = spawn(&launcher, folder.path(), &arguments)?;
+        Ok(Self { launcher, arguments, folder, child, address })
     }
 
     /// Starts the broker again on the same folder, after it has ended. Its port changes.
     pub fn start_again(&mut self) -> anyhow::Result<()> {
-        (self.child, self.address) = spawn(&self.binary, self.folder.path(), &self.arguments)?;
+        (self.child, self.address) = spawn(&self.launcher, self.folder.path(), &self.arguments)?;
         Ok(())
     }
 
@@ -106,15 +113,16 @@ fn log_in(folder: &Path) -> String {
     std::fs::read_to_string(folder.join("stderr")).unwrap_or_default()
 }
 
-fn spawn(binary: &Path, folder: &Path, arguments: &[String]) -> anyhow::Result<(Child, String)> {
-    let mut command = Command::new(binary);
+fn spawn(launcher: &[OsString], folder: &Path, arguments: &[String]) -> anyhow::Result<(Child, String)> {
+    let mut command = Command::new(&launcher[0]);
+    command.args(&launcher[1..]);
     command.arg("serve").arg("--data").arg(folder.join("data")).args(arguments);
     if !arguments.iter().any(|argument| argument == "--listen") {
         command.args(["--listen", "127.0.0.1:0"]);
     }
     let log = File::options().create(true).append(true).open(folder.join("stderr"))?;
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn();
-    let mut child = spawned.with_context(|| format!("cannot run {}", binary.display()))?;
+    let mut child = spawned.with_context(|| format!("cannot run {}", launcher[0].display()))?;
     let mut ready = String::new();
     BufReader::new(child.stdout.take().expect("it is piped")).read_line(&mut ready)?;
     match ready.trim_end().split_once(" ready on ") {

@@ -25,6 +25,14 @@ impl Object {
         Self { id, kind, name, rules: Rules::of(kind, &attributes), attributes, logged }
     }
 
+    /// As it follows ALTER in MQSC.
+    pub fn in_alter(&self) -> String {
+        match self.kind.namespace() {
+            Namespace::Channel => format!("{self} CHLTYPE({})", self.kind.keyword()),
+            _ => self.to_string(),
+        }
+    }
+
     pub fn to_record(&self) -> Record {
         Record::Define {
             object: self.id,
@@ -40,6 +48,7 @@ impl std::fmt::Display for Object {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.kind {
             Kind::QueueManager => f.write_str("QMGR"),
+            kind if kind.namespace() == Namespace::Channel => write!(f, "CHANNEL({})", in_mqsc(&self.name)),
             kind => write!(f, "{}({})", kind.keyword(), in_mqsc(&self.name)),
         }
     }
@@ -62,6 +71,7 @@ pub struct Rules {
     pub fifo: bool,
     pub shared: bool,
     pub temporary: bool,
+    pub transmits: bool,
     pub max_uncommitted: u64,
     pub max_handles: u64,
 }
@@ -78,6 +88,9 @@ impl Rules {
             fifo: attributes.text("MSGDLVSQ") == "FIFO",
             shared: attributes.flag("SHARE"),
             temporary: kind == Kind::LocalQueue && attributes.text("DEFTYPE") == "TEMPDYN",
+            transmits: kind == Kind::LocalQueue
+                && attributes.text("USAGE") == "XMITQ"
+                && attributes.text("DEFTYPE") != "TEMPDYN",
             max_uncommitted: attributes.number("MAXUMSGS"),
             max_handles: attributes.number("MAXHANDS"),
         }

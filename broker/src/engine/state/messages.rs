@@ -13,7 +13,7 @@ use keelmq_protocol::{CorrelId, MessageId};
 use keelmq_storage::Extent;
 
 use super::pages::Pages;
-use crate::journal::{Envelope, Id, Place};
+use crate::journal::{Envelope, Header, Id, Place};
 
 /// The tables give their memory back when they empty, if they have grown past this.
 const KEPT_CAPACITY: usize = 1 << 16;
@@ -31,6 +31,8 @@ pub enum Status {
     Pending,
     /// Got in a unit of work that is still open.
     Taken,
+    /// Numbered by a channel, whose receiver may have it. Only that channel can settle it.
+    Bound,
     /// Its record could not be read.
     Damaged,
 }
@@ -128,6 +130,9 @@ pub struct Messages {
     pub expiry_times: HashMap<Slot, u64>,
     /// The unit of work of each message that is pending or taken.
     pub units: HashMap<Slot, Id>,
+    /// The link and the number of each bound message.
+    pub bindings: HashMap<Slot, (Id, u64)>,
+    pub headers: HashMap<Slot, Header>,
     pub contents: HashMap<Slot, Arc<Content>>,
 }
 
@@ -155,6 +160,8 @@ impl Messages {
         self.correl_ids.remove(&slot);
         self.expiry_times.remove(&slot);
         self.units.remove(&slot);
+        self.bindings.remove(&slot);
+        self.headers.remove(&slot);
         let content = self.contents.remove(&slot);
         if self.entries.len() == 0 && self.by_id.capacity() > KEPT_CAPACITY {
             *self = Self { keyed: self.keyed.clone(), ..Self::default() };

@@ -54,7 +54,7 @@ impl Line {
 pub struct Queue {
     pub id: Id,
     ready: Line,
-    /// Held and taken messages, which a browse still shows.
+    /// Held, taken and bound messages, which a browse still shows.
     held: Line,
     /// Pending and damaged messages, which nobody sees.
     hidden: BTreeSet<Slot>,
@@ -86,7 +86,7 @@ impl Queue {
         let status = messages[slot].status;
         match status {
             Status::Ready => self.ready.insert(slot, messages),
-            Status::Held | Status::Taken => self.held.insert(slot, messages),
+            Status::Held | Status::Taken | Status::Bound => self.held.insert(slot, messages),
             Status::Pending | Status::Damaged => _ = self.hidden.insert(slot),
         }
         self.depth += 1;
@@ -98,7 +98,7 @@ impl Queue {
         let status = messages[slot].status;
         match status {
             Status::Ready => self.ready.remove(slot, messages),
-            Status::Held | Status::Taken => self.held.remove(slot, messages),
+            Status::Held | Status::Taken | Status::Bound => self.held.remove(slot, messages),
             Status::Pending | Status::Damaged => _ = self.hidden.remove(&slot),
         }
         self.depth -= 1;

@@ -1,0 +1,229 @@
+//! The options of `keelmq put`, and the messages that they and its input describe.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use keelmq_client::{Message, Persistence};
+use keelmq_protocol::limits::MAX_BODY;
+use serde::de::IgnoredAny;
+
+/// Lines travel from the reading thread in groups of about this many bytes.
+const GROUP: usize = 64 << 10;
+/// JSON can take six bytes for each one of a body.
+const MAX_JSON_LINE: u64 = 7 * MAX_BODY as u64;
+
+/// A message, and its line of the input if it came from one.
+pub type Numbered = (Option<u64>, Message);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "With no --body or --file, each line of standard input that is not blank is a message.\n\
+                        It stops at the first refusal, and nothing after the refused message is stored."
+)]
+pub struct Args {
+    /// The queue. Names are case-sensitive
+    pub queue: String,
+    /// The text of one message
+    #[arg(long, value_name = "TEXT", conflicts_with = "file", allow_hyphen_values = true)]
+    body: Option<std::ffi::OsString>,
+    /// A file that is one message, or - for all of standard input
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// Read one message a line, as `browse --json` writes them. Each gets a new id
+    #[arg(long, conflicts_with = "body")]
+    json: bool,
+    /// From 0 to 9, highest first [default: the queue's DEFPRTY]
+    #[arg(long, value_name = "N")]
+    priority: Option<u8>,
+    /// Do not wait for the disk. The messages do not survive a restart of the broker
+    #[arg(long)]
+    non_persistent: bool,
+    /// What a get can match: a message id, or any text
+    #[arg(long, value_name = "ID")]
+    correl_id: Option<String>,
+    /// Discard the messages after this long, such as 30s
+    #[arg(long, value_name = "DURATION", value_parser = super::parse_duration)]
+    expiry: Option<Duration>,
+    /// A property. May be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = property)]
+    property: Vec<(String, String)>,
+    /// The queue for the answers
+    #[arg(long, value_name = "QUEUE")]
+    reply_to: Option<String>,
+    /// The media type of the bodies
+    #[arg(long, value_name = "TYPE")]
+    content_type: Option<String>,
+    /// Store all of the messages or none
+    #[arg(long)]
+    pub transaction: bool,
+}
+
+fn property(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+impl Args {
+    /// Adds what the options say.
+    fn dress(&self, message: Message) -> Message {
+        let mut message =
+            self.property.iter().fold(message, |message, (name, value)| message.property(name, value));
+        message = self.priority.into_iter().fold(message, Message::priority);
+        message = self.expiry.into_iter().fold(message, Message::expiry);
+        message = self.correl_id.clone().into_iter().fold(message, Message::correl_id);
+        message = self.reply_to.iter().fold(message, Message::reply_to);
+        message = self.content_type.iter().fold(message, Message::content_type);
+        if self.non_persistent { message.non_persistent() } else { message }
+    }
+}
+
+/// One line of `browse --json`.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Described {
+    body: Option<String>,
+    body_base64: Option<String>,
+    priority: Option<u8>,
+    persistent: Option<bool>,
+    correl_id: Option<String>,
+    reply_to: Option<String>,
+    content_type: Option<String>,
+    expires_at: Option<String>,
+    #[serde(default)]
+    properties: BTreeMap<String, String>,
+    // Only a broker sets these.
+    #[serde(default, rename = "msg_id")]
+    _id: IgnoredAny,
+    #[serde(default, rename = "backout_count")]
+    _backout_count: IgnoredAny,
+    #[serde(default, rename = "put_time")]
+    _put_time: IgnoredAny,
+    #[serde(default, rename = "user")]
+    _user: IgnoredAny,
+    #[serde(default, rename = "held")]
+    _held: IgnoredAny,
+    #[serde(default, rename = "destination")]
+    _destination: IgnoredAny,
+    #[serde(default, rename = "dead_letter")]
+    _dead_letter: IgnoredAny,
+}
+
+fn from_json(line: &[u8], keeps_expiry: bool) -> anyhow::Result<Message> {
+    let described: Described = serde_json::from_slice(line)?;
+    let mut message = match (described.body, described.body_base64) {
+        (Some(text), None) => Message::new(text),
+        (None, Some(encoded)) => {
+            Message::new(BASE64_STANDARD.decode(encoded).context("body_base64 is not base64")?)
+        }
+        _ => bail!("it needs one of body and body_base64"),
+    };
+    if let Some(time) = described.expires_at.filter(|_| keeps_expiry) {
+        let left = SystemTime::from(time.parse::<jiff::Timestamp>().context("expires_at is not a time")?)
+            .duration_since(SystemTime::now());
+        message = message.expiry(
+            left.ok().with_context(|| format!("it expired at {time}. Give it a new life with --expiry"))?,
+        );
+    }
+    message = described
+        .properties
+        .into_iter()
+        .fold(message, |message, (name, value)| message.property(name, value));
+    message = described.priority.into_iter().fold(message, Message::priority);
+    message = described.correl_id.into_iter().fold(message, Message::correl_id);
+    message = described.reply_to.into_iter().fold(message, Message::reply_to);
+    message = described.content_type.into_iter().fold(message, Message::content_type);
+    Ok(message.persistence(if described.persistent == Some(false) {
+        Persistence::NonPersistent
+    } else {
+        Persistence::Default
+    }))
+}
+
+fn too_long(what: impl std::fmt::Display) -> String {
+    format!(
+        "MSG_TOO_BIG_FOR_Q_MGR (2031): {what} is longer than the {MAX_BODY} bytes that a body may have. Split it, or send its location."
+    )
+}
+
+/// Gives messages to `send` until it returns false.
+pub fn read(args: &Args, mut send: impl FnMut(Vec<Numbered>) -> bool) -> anyhow::Result<()> {
+    let path = args.file.as_ref().filter(|path| path.as_os_str() != "-");
+    let name = path.map_or_else(|| "standard input".to_owned(), |path| path.display().to_string());
+    let input: Box<dyn Read> = match path {
+        Some(path) => Box::new(std::fs::File::open(path).with_context(|| format!("cannot read {name}"))?),
+        None => Box::new(std::io::stdin()),
+    };
+    let mut body = Vec::new();
+    match &args.body {
+        Some(text) => body.extend_from_slice(text.as_encoded_bytes()),
+        None if args.file.is_none() || args.json => {
+            return read_lines(args, BufReader::with_capacity(GROUP, input), send);
+        }
+        None => {
+            _ = input
+                .take(u64::from(MAX_BODY) + 1)
+                .read_to_end(&mut body)
+                .with_context(|| format!("cannot read {name}"))?
+        }
+    }
+    ensure!(body.len() <= MAX_BODY as usize, too_long(name));
+    send(vec![(None, args.dress(Message::new(body)))]);
+    Ok(())
+}
+
+fn read_lines(
+    args: &Args,
+    mut lines: BufReader<impl Read>,
+    mut send: impl FnMut(Vec<Numbered>) -> bool,
+) -> anyhow::Result<()> {
+    let mut group = Vec::new();
+    for number in 1.. {
+        let has_more = read_line(args, &mut lines, number, &mut group);
+        // The next read may block, and what is gathered must not wait for it.
+        let must_send = has_more.is_err() || !lines.buffer().contains(&b'\n');
+        if (must_send && !send(std::mem::take(&mut group))) || !has_more? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Returns false at the end of the input.
+fn read_line(
+    args: &Args,
+    lines: &mut impl BufRead,
+    number: u64,
+    group: &mut Vec<Numbered>,
+) -> anyhow::Result<bool> {
+    let (limit, mut line) = (if args.json { MAX_JSON_LINE } else { MAX_BODY.into() }, Vec::new());
+    let length = lines
+        .take(limit + 2)
+        .read_until(b'\n', &mut line)
+        .with_context(|| format!("cannot read line {number}"))?;
+    if number == 1 {
+        let is_utf16 = line.starts_with(&[0xff, 0xfe]) || line.starts_with(&[0xfe, 0xff]);
+        ensure!(
+            !is_utf16,
+            "the input is UTF-16. Convert it with `iconv -f UTF-16 -t UTF-8`, or store it whole with --file"
+        );
+        line.drain(..if line.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 });
+    }
+    for ending in [b'\n', b'\r'] {
+        line.pop_if(|last| *last == ending);
+    }
+    ensure!(line.len() as u64 <= limit, too_long(format_args!("Line {number}")));
+    if !line.trim_ascii().is_empty() {
+        let message = match args.json {
+            true => from_json(&line, args.expiry.is_none())
+                .with_context(|| format!("line {number} is not a message"))?,
+            false => Message::new(line),
+        };
+        group.push((Some(number), args.dress(message)));
+    }
+    Ok(length > 0)
+}

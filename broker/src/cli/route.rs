@@ -1,0 +1,116 @@
+//! `keelmq route`.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use keelmq_client::{Reason, RouteStep};
+use keelmq_protocol::limits::MAX_BODY;
+use serde_json::json;
+
+use super::locate::Target;
+
+#[derive(clap::Args)]
+#[command(after_help = "It sends no message. Exit status 1 means that the message would not pass.")]
+pub struct Args {
+    /// The queue, or QUEUE@QMGR
+    queue: String,
+    /// The length of the body, such as 6MB
+    #[arg(long, default_value = "0", value_parser = super::parse_size)]
+    size: u64,
+    /// Print the route as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn is_too_small(step: &RouteStep, size: u64) -> bool {
+    step.max_length.is_some_and(|limit| u64::from(limit) < size)
+}
+
+fn remedy(step: &RouteStep, size: u64) -> Option<String> {
+    (is_too_small(step, size) && size <= MAX_BODY.into())
+        .then(|| format!("ALTER {} MAXMSGL({size})", step.object))
+}
+
+/// The refusal that the first limit gives.
+fn reason_at(step: &RouteStep) -> Reason {
+    match step.object.as_str() {
+        "QMGR" => Reason::MSG_TOO_BIG_FOR_Q_MGR,
+        object if object.ends_with("(SVRCONN)") => Reason::DATA_LENGTH_ERROR,
+        object if object.starts_with("CHANNEL") => Reason::MSG_TOO_BIG_FOR_CHANNEL,
+        _ => Reason::MSG_TOO_BIG_FOR_Q,
+    }
+}
+
+pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
+    let steps = target.connect("route").await?.route(&args.queue).await?;
+    let stop =
+        steps.iter().find(|step| step.problem.is_some() || (is_too_small(step, args.size) && !step.optional));
+    let mut out = std::io::stdout().lock();
+    if args.json {
+        let step = |step: &RouteStep| {
+            json!({
+                "qmgr": step.qmgr, "object": step.object, "maxmsgl": step.max_length, "too_small": is_too_small(step, args.size),
+                "optional": step.optional, "remedy": remedy(step, args.size), "note": step.note, "problem": step.problem.as_ref().map(ToString::to_string),
+            })
+        };
+        writeln!(
+            out,
+            "{}",
+            json!({ "passes": stop.is_none(), "size": args.size, "steps": steps.iter().map(step).collect::<Vec<_>>() })
+        )?;
+    } else {
+        print(&mut out, &steps, args.size)?;
+    }
+    match stop {
+        Some(RouteStep { problem: Some(problem), qmgr, .. }) => {
+            anyhow::bail!("the route ends on {qmgr}: {problem}")
+        }
+        Some(_) if args.size > MAX_BODY.into() => {
+            anyhow::bail!("{}: No route carries more than {MAX_BODY} bytes.", Reason::MSG_TOO_BIG_FOR_Q_MGR)
+        }
+        Some(step) => anyhow::bail!(
+            "{}: {} bytes would not pass {} on {}.",
+            reason_at(step),
+            args.size,
+            step.object,
+            step.qmgr
+        ),
+        None if args.json => {}
+        None if args.size == 0 => writeln!(out, "\nThe route is complete.")?,
+        None => writeln!(out, "\nA body of {} bytes passes.", args.size)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(out: &mut impl Write, steps: &[RouteStep], size: u64) -> std::io::Result<()> {
+    let width = |of: fn(&RouteStep) -> &str| steps.iter().map(|step| of(step).len()).max().unwrap_or(0);
+    let (qmgr_width, object_width) = (width(|step| &step.qmgr), width(|step| &step.object));
+    for step in steps {
+        let limit = step.max_length.map(|limit| format!("MAXMSGL({limit})")).unwrap_or_default();
+        let remarks = [
+            is_too_small(step, size).then(|| "TOO SMALL".to_owned()),
+            step.optional.then(|| "only if a reader connects through it".to_owned()),
+            step.note.clone(),
+            step.problem.as_ref().map(ToString::to_string),
+        ];
+        let remarks = remarks.into_iter().flatten().collect::<Vec<_>>().join("  ");
+        writeln!(
+            out,
+            "{}",
+            format!("{:qmgr_width$}  {:object_width$}  {limit:18}  {remarks}", step.qmgr, step.object)
+                .trim_end()
+        )?;
+    }
+    // A route in a circle passes an object more than once.
+    let mut remedies: Vec<(&str, String)> = Vec::new();
+    for entry in steps.iter().filter_map(|step| Some((step.qmgr.as_str(), remedy(step, size)?))) {
+        if !remedies.contains(&entry) {
+            remedies.push(entry);
+        }
+    }
+    for on_one in remedies.chunk_by(|first, second| first.0 == second.0) {
+        writeln!(out, "\nOn {}:", on_one[0].0)?;
+        on_one.iter().try_for_each(|(_, command)| writeln!(out, "  {command}"))?;
+    }
+    Ok(())
+}

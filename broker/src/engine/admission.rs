@@ -1,0 +1,154 @@
+//! The one road onto a queue. A put, a channel and a replay are all checked and stored here.
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_BODY;
+use keelmq_protocol::{MessageId, Reason, Refusal};
+
+use super::Engine;
+use super::routing::Route;
+use super::state::Object;
+use crate::journal::{Envelope, Header, Id, MessageState, Place, Record, Standing};
+
+/// Beyond this, non-persistent messages go to the log too.
+const MAX_MEMORY: usize = 64 << 20;
+/// Slots are 32 bits wide.
+const MAX_MESSAGES: usize = 4_000_000_000;
+
+pub(super) enum Body {
+    Inline(Bytes),
+    /// Already kept, as chunks under this id.
+    Chunked {
+        id: Id,
+        length: u32,
+    },
+}
+
+pub(super) struct NewMessage {
+    pub queue: Id,
+    pub message_id: MessageId,
+    pub persistent: bool,
+    pub priority: u8,
+    pub expires_at: Option<u64>,
+    pub header: Option<Header>,
+    pub envelope: Envelope,
+    pub body: Body,
+    /// Its unit of work, and its place among that unit's puts.
+    pub unit: Option<(Id, u32)>,
+}
+
+pub(super) fn too_long(object: &Object, limit: u64, length: u64, reason: Reason) -> Refusal {
+    let remedy = match length > MAX_BODY.into() {
+        true => format!("No queue takes more than {MAX_BODY}: split it, or send its location"),
+        false => format!("Send less, or raise it with ALTER {} MAXMSGL({length})", object.in_alter()),
+    };
+    Refusal::new(reason, format!("The body has {length} bytes, and {object} has MAXMSGL({limit}). {remedy}."))
+}
+
+impl Engine {
+    /// `length` is the body's alone.
+    pub(super) fn check_queue(&self, route: &Route, length: u64, persistent: bool) -> Result<(), Refusal> {
+        let catalog = &self.state.catalog;
+        if let Some(inhibited) =
+            route.path.objects().map(|object| &catalog[object]).find(|object| !object.rules.put)
+        {
+            let text =
+                format!("{inhibited} has PUT(DISABLED). Allow puts with ALTER {inhibited} PUT(ENABLED).");
+            return Err(Refusal::new(Reason::PUT_INHIBITED, text));
+        }
+        let queue = &catalog[route.path.queue];
+        if queue.rules.transmits && route.onward.is_none() {
+            let text = format!(
+                "{queue} is a transmission queue, and the message names no queue beyond it. Put to a QREMOTE, or to QUEUE@QMGR."
+            );
+            return Err(Refusal::new(Reason::XQH_ERROR, text));
+        }
+        for (object, reason) in
+            [(queue, Reason::MSG_TOO_BIG_FOR_Q), (catalog.qmgr(), Reason::MSG_TOO_BIG_FOR_Q_MGR)]
+        {
+            if length > object.rules.max_length {
+                return Err(too_long(object, object.rules.max_length, length, reason));
+            }
+        }
+        if persistent && queue.rules.temporary {
+            let text = format!(
+                "{queue} is temporary, and cannot keep a persistent message. Send it as non-persistent, or use a permanent queue."
+            );
+            return Err(Refusal::new(Reason::PERSISTENT_NOT_ALLOWED, text));
+        }
+        let depth = self.state.queue(queue.id).depth;
+        if depth >= queue.rules.max_depth {
+            let text = format!(
+                "{queue} holds {depth} messages, and has MAXDEPTH({}). Try again later, add consumers, or raise it with ALTER {queue} MAXDEPTH(n).",
+                queue.rules.max_depth
+            );
+            return Err(Refusal::new(Reason::Q_FULL, text));
+        }
+        Ok(())
+    }
+
+    /// For a message that is new to this broker.
+    pub(super) fn check_disk(&self, persistent: bool, length: u64) -> Result<(), Refusal> {
+        let name = || &self.qmgr().name;
+        let text = match () {
+            () if self.disk_full && (persistent || !self.fits_in_memory(length as usize)) => {
+                format!(
+                    "{}'s disk is full, so it takes no more messages. Gets still work: drain some queues or free space, and puts resume.",
+                    name()
+                )
+            }
+            () if self.state.messages.len() >= MAX_MESSAGES => {
+                format!("{} holds {MAX_MESSAGES} messages, which is its limit. Drain some queues.", name())
+            }
+            () => return Ok(()),
+        };
+        Err(Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text))
+    }
+
+    pub(super) fn place_on(&self, queue: Id, priority: u8, sequence: u64) -> Place {
+        let rules = self.state.catalog[queue].rules;
+        Place::new(if rules.fifo { rules.default_priority } else { priority }, sequence)
+    }
+
+    pub(super) fn store_message(&mut self, new: NewMessage) {
+        let NewMessage { queue, message_id, persistent, priority, expires_at, header, envelope, body, unit } =
+            new;
+        let (id, body, chunked_length) = match body {
+            Body::Inline(body) => (self.state.take_ids(1), body, None),
+            Body::Chunked { id, length } => (id, Bytes::new(), Some(length)),
+        };
+        let (standing, sequence) = match unit {
+            Some((unit, ordinal)) => (Standing::PutIn(unit), ordinal.into()),
+            None => (Standing::Queued, self.state.take_ids(1).0),
+        };
+        let place = self.place_on(queue, priority, sequence);
+        let state = MessageState {
+            id,
+            queue,
+            message_id,
+            persistent,
+            priority,
+            place,
+            standing,
+            backout_count: 0,
+            expires_at,
+            chunked_length,
+            header,
+        };
+        self.keep(Record::Message { state, envelope }, body, persistent);
+    }
+
+    fn fits_in_memory(&self, length: usize) -> bool {
+        self.state.usage.memory + length <= MAX_MEMORY
+    }
+
+    /// Applies a record that has a body, and logs it unless memory will do.
+    pub(super) fn keep(&mut self, record: Record, body: Bytes, persistent: bool) {
+        if persistent || !self.fits_in_memory(body.len()) {
+            self.logged_a_body = true;
+            self.log_behind(record, body);
+        } else {
+            // A slice would keep its whole read buffer alive, outside any bound.
+            self.apply_unlogged(record, Bytes::copy_from_slice(&body));
+        }
+    }
+}

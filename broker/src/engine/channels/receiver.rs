@@ -1,0 +1,385 @@
+//! The receiving end: it places each message, and commits a batch with its last number in one record.
+//!
+//! Invariants: it takes only the number after its last. At a message that it cannot place, it commits
+//! what came before, and discards all that follows until the sender has taken it back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_PRIORITY;
+use keelmq_protocol::{
+    Address, ChannelFrame, Descriptor, MessageId, Obstacle, Piece, Reason, Refusal, Stamp,
+};
+
+use super::{Actor, Ending, Line, RECHECK, breach};
+use crate::engine::Engine;
+use crate::engine::admission::{Body, NewMessage};
+use crate::engine::dead_letters::Fate;
+use crate::journal::{Envelope, Header, Id, LinkState, Record, Transit};
+
+/// The most queue managers that send through one channel.
+const MAX_PARTNERS: usize = 1000;
+/// The highest BATCHSZ.
+const MAX_BATCH: u32 = 9999;
+const MAX_USER: usize = 256;
+
+/// A message without its body.
+#[derive(Debug)]
+struct Arrival {
+    number: Option<u64>,
+    batch: u64,
+    hops: u8,
+    may_lighten: bool,
+    destination: Arc<Address>,
+    stamp: Stamp,
+    descriptor: Descriptor,
+    length: u32,
+}
+
+#[derive(Debug)]
+struct LongArrival {
+    arrival: Arrival,
+    id: Id,
+    received: u32,
+    chunks: u32,
+}
+
+/// What has come since the last commit.
+#[derive(Debug, Default)]
+struct OpenBatch {
+    count: u32,
+    bytes: u64,
+    /// Its unit of work and how many puts that has, then the last number and its batch's id.
+    numbered: Option<(Id, u32, u64, u64)>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Receiver {
+    open: OpenBatch,
+    long: Option<LongArrival>,
+    /// The message that it halted at.
+    halted_at: Option<Arrival>,
+    is_discarding: bool,
+    /// The message that is using up MRRTY, and since when.
+    retrying: Option<(MessageId, Duration)>,
+}
+
+impl Receiver {
+    pub fn uncommitted(&self) -> u64 {
+        self.open.numbered.map_or(0, |(_, puts, ..)| puts.into())
+    }
+}
+
+/// What to do with a message now.
+enum Verdict {
+    Store { queue: Id, header: Option<Header>, persistent: bool },
+    DeadLetter(Id, Refusal),
+    Drop(Refusal),
+    Halt(Obstacle),
+}
+
+impl Engine {
+    /// Takes the link of the queue manager that calls, and tells it where that link stands.
+    pub(super) fn meet_sender(&mut self, line: &mut Line) -> Result<(), Ending> {
+        let partner = line.theirs.as_ref().map(|(name, _)| name.clone()).expect("it has sent its terms");
+        let own = line.link;
+        line.link = match self.state.links.find(line.channel, &partner) {
+            Some(link) => link,
+            None if self.state.links.of(line.channel).count() > MAX_PARTNERS => {
+                let text = format!(
+                    "The channel knows {MAX_PARTNERS} senders, which is its limit. Use another channel."
+                );
+                return Err(Ending::Fault(Refusal::new(Reason::LIMIT_REACHED, text)));
+            }
+            None => {
+                // A RESET from before any sender called is meant for the first.
+                let LinkState { number, was_reset, .. } = self.state.links[own];
+                self.change_link(own, |state| (state.number, state.was_reset) = (0, false));
+                self.make_link(LinkState { number, was_reset, ..LinkState::new(line.channel, partner) })
+            }
+        };
+        self.take_over(line.link, line);
+        self.say_position(line);
+        self.note_running(line);
+        Ok(())
+    }
+
+    fn say_position(&mut self, line: &mut Line) {
+        let LinkState { number, batch, was_reset, .. } = self.state.links[line.link];
+        let identity = (u128::from_le_bytes(self.identity) ^ u128::from(line.link.0)).to_le_bytes();
+        self.say_when_synced(line, ChannelFrame::Position { identity, number, batch, was_reset });
+    }
+
+    pub(super) fn receiver_hears(
+        &mut self,
+        line: &mut Line,
+        receiver: &mut Receiver,
+        piece: Piece<ChannelFrame>,
+    ) -> Result<(), Ending> {
+        match piece {
+            Piece::Whole { frame: ChannelFrame::Rewound {}, .. } => receiver.is_discarding = false,
+            _ if receiver.is_discarding => {}
+            Piece::Whole { frame: ChannelFrame::EndBatch {}, .. } => self.commit_batch(line, receiver),
+            Piece::Whole { frame: ChannelFrame::Obstructed { obstacle }, .. } => {
+                // The sender is past whatever this end halted at.
+                (receiver.halted_at, line.obstacle) = (None, None);
+                self.hear_obstacle(line, obstacle);
+            }
+            Piece::Whole { frame: ChannelFrame::Reset { number, batch }, .. }
+                if receiver.open.count == 0 && number < u64::MAX / 2 =>
+            {
+                self.change_link(line.link, |state| {
+                    (state.number, state.batch, state.was_reset) = (number, batch, false)
+                });
+                self.say_position(line);
+            }
+            Piece::Whole { frame, body, .. } => {
+                let arrival = self.arrival(line, receiver, frame, body.len() as u32)?;
+                self.take_message(line, receiver, arrival, Body::Inline(body));
+            }
+            Piece::Start { frame, length, .. } => {
+                let arrival = self.arrival(line, receiver, frame, length)?;
+                match self.verdict(line, receiver, &arrival) {
+                    Verdict::Halt(obstacle) => self.halt(line, receiver, arrival, obstacle),
+                    // Its body is of no use, and its parts are ignored.
+                    Verdict::Drop(_) => {
+                        self.take_message(line, receiver, arrival, Body::Inline(Bytes::new()))
+                    }
+                    _ => {
+                        receiver.long =
+                            Some(LongArrival { arrival, id: self.state.take_ids(1), received: 0, chunks: 0 })
+                    }
+                }
+            }
+            Piece::Part(part) => self.take_part(line, receiver, part),
+        }
+        Ok(())
+    }
+
+    fn arrival(
+        &self,
+        line: &Line,
+        receiver: &Receiver,
+        frame: ChannelFrame,
+        length: u32,
+    ) -> Result<Arrival, Ending> {
+        let ChannelFrame::Message { number, batch, sent_at, hops, may_lighten, mut stamp, descriptor } =
+            frame
+        else {
+            return Err(breach("a frame out of turn"));
+        };
+        let last =
+            receiver.open.numbered.map_or(self.state.links[line.link].number, |(.., number, _)| number);
+        if number.map_or(stamp.persistent, |number| number != last + 1) || receiver.open.count >= MAX_BATCH {
+            return Err(breach("a message out of sequence"));
+        }
+        let is_sound =
+            stamp.priority <= MAX_PRIORITY && stamp.user.len() <= MAX_USER && descriptor.check().is_ok();
+        let destination = stamp.destination.take().filter(|address| is_sound && address.check().is_ok());
+        let destination = destination.ok_or_else(|| breach("a message with a bad descriptor"))?;
+        // The two clocks need not agree: what travels is the time that is left.
+        stamp.expires_at =
+            stamp.expires_at.map(|time| self.now.wall.saturating_add(time.saturating_sub(sent_at)));
+        Ok(Arrival {
+            number,
+            batch,
+            hops: hops.saturating_add(1),
+            may_lighten,
+            destination,
+            stamp,
+            descriptor,
+            length,
+        })
+    }
+
+    fn take_part(&mut self, line: &mut Line, receiver: &mut Receiver, part: Bytes) {
+        let Some(mut long) = receiver.long.take() else { return };
+        long.received += part.len() as u32;
+        long.chunks += 1;
+        if let Err(refusal) = self.check_disk(long.arrival.stamp.persistent, part.len() as u64) {
+            self.state.drop_long_body(long.id);
+            return self.halt(line, receiver, long.arrival, Obstacle { paused: true, refusal });
+        }
+        self.keep(
+            Record::Chunk { message: long.id, index: long.chunks - 1 },
+            part,
+            long.arrival.stamp.persistent,
+        );
+        if long.received < long.arrival.length {
+            receiver.long = Some(long);
+        } else {
+            let body = Body::Chunked { id: long.id, length: long.received };
+            self.take_message(line, receiver, long.arrival, body);
+        }
+    }
+
+    fn take_message(&mut self, line: &mut Line, receiver: &mut Receiver, arrival: Arrival, body: Body) {
+        (receiver.halted_at, line.obstacle) = (None, None);
+        let verdict = self.verdict(line, receiver, &arrival);
+        if let (Verdict::Halt(_) | Verdict::Drop(_), Body::Chunked { id, .. }) = (&verdict, &body) {
+            self.state.drop_long_body(*id);
+        }
+        let stored = match verdict {
+            Verdict::Halt(obstacle) => return self.halt(line, receiver, arrival, obstacle),
+            Verdict::Store { queue, header, persistent } => {
+                self.run(line.link).exhausted.remove(&queue);
+                Some((queue, header, persistent))
+            }
+            Verdict::DeadLetter(queue, why) => {
+                self.note_dead_letter(line.link, &why, true);
+                Some((
+                    queue,
+                    Some(self.death(&self.state.catalog[line.channel], &why, &arrival.destination)),
+                    arrival.stamp.persistent,
+                ))
+            }
+            Verdict::Drop(why) => {
+                self.note_dead_letter(line.link, &why, false);
+                None
+            }
+        };
+        let Arrival { number, batch, stamp, descriptor, length, .. } = arrival;
+        receiver.open.count += 1;
+        receiver.open.bytes += u64::from(length);
+        let Some((queue, header, persistent)) = stored else { return };
+        let unit = number.map(|number| {
+            let (unit, puts, ..) =
+                receiver.open.numbered.unwrap_or_else(|| (self.state.take_ids(1), 0, 0, 0));
+            receiver.open.numbered = Some((unit, puts + 1, number, batch));
+            (unit, puts)
+        });
+        let envelope = Envelope::new(stamp.put_time, stamp.user, descriptor);
+        self.store_message(NewMessage {
+            queue,
+            message_id: stamp.id,
+            persistent,
+            priority: stamp.priority,
+            expires_at: stamp.expires_at,
+            header,
+            envelope,
+            body,
+            unit,
+        });
+    }
+
+    fn verdict(&mut self, line: &Line, receiver: &mut Receiver, arrival: &Arrival) -> Verdict {
+        let (persistent, length) = (arrival.stamp.persistent, arrival.length);
+        if let Err(refusal) = self.check_disk(persistent, length.into()) {
+            return Verdict::Halt(Obstacle { paused: true, refusal });
+        }
+        let (why, target) = match self.try_to_place(line, arrival) {
+            Ok(store) => return store,
+            Err(failure) => failure,
+        };
+        let channel = &self.state.catalog[line.channel];
+        let why = Refusal::new(
+            why.reason,
+            format!("{} cannot place a message for {}. {}", self.qmgr().name, arrival.destination, why.text),
+        );
+        if let Some(target) = target.filter(|_| matches!(why.reason, Reason::Q_FULL | Reason::PUT_INHIBITED))
+        {
+            let patience = Duration::from_millis(
+                channel.attributes.number("MRRTY") * channel.attributes.number("MRTMR"),
+            );
+            let since = receiver
+                .retrying
+                .filter(|(id, _)| *id == arrival.stamp.id)
+                .map_or(self.now.uptime, |(_, since)| since);
+            receiver.retrying = Some((arrival.stamp.id, since));
+            let exhausted = &mut self.channels.runs.entry(line.link).or_default().exhausted;
+            if self.now.uptime < since + patience && !exhausted.contains(&target) {
+                return Verdict::Halt(Obstacle { paused: true, refusal: why });
+            }
+            exhausted.insert(target);
+        }
+        match self.fate(channel, &why, length, persistent, arrival.number.is_none()) {
+            Fate::DeadLetter(queue) => Verdict::DeadLetter(queue, why),
+            Fate::Drop => Verdict::Drop(why),
+            Fate::Stay(Refusal { reason, text, .. }) => {
+                let text = format!(
+                    "{text} Message {} waits at the head of the sender's transmission queue.",
+                    arrival.stamp.id
+                );
+                Verdict::Halt(Obstacle { paused: false, refusal: Refusal::new(reason, text) })
+            }
+        }
+    }
+
+    /// The error has the queue that refused, if the name led to one.
+    fn try_to_place(&self, line: &Line, arrival: &Arrival) -> Result<Verdict, (Refusal, Option<Id>)> {
+        let route = self.resolve(&arrival.destination, false).map_err(|why| (why, None))?;
+        if route.onward.is_some() {
+            self.check_hops(arrival.hops).map_err(|why| (why, None))?;
+        }
+        let queue = route.path.queue;
+        let persistent =
+            arrival.stamp.persistent && !(arrival.may_lighten && self.state.catalog[queue].rules.temporary);
+        self.check_queue(&route, arrival.length.into(), persistent).map_err(|why| (why, Some(queue)))?;
+        if arrival.length > line.ours.max_length {
+            let channel = &self.state.catalog[line.channel];
+            let text = format!(
+                "The body has {} bytes, and {channel} now carries {}. Raise its MAXMSGL.",
+                arrival.length, line.ours.max_length
+            );
+            return Err((Refusal::new(Reason::MSG_TOO_BIG_FOR_CHANNEL, text), None));
+        }
+        let header = route.onward.map(|destination| {
+            Header::Transit(Transit { destination, hops: arrival.hops, may_lighten: arrival.may_lighten })
+        });
+        Ok(Verdict::Store { queue, header, persistent })
+    }
+
+    /// `crossed` counts the channels behind a message that is to cross one more.
+    pub(super) fn check_hops(&self, crossed: u8) -> Result<(), Refusal> {
+        let limit = self.qmgr().attributes.number("MAXHOPS");
+        if u64::from(crossed) >= limit {
+            let text = format!(
+                "It has crossed {crossed} channels, and MAXHOPS is {limit}. Look for a circle of DEFXMITQ or QREMOTE with `keelmq route`."
+            );
+            return Err(Refusal::new(Reason::HOP_LIMIT_REACHED, text));
+        }
+        Ok(())
+    }
+
+    fn commit_batch(&mut self, line: &mut Line, receiver: &mut Receiver) {
+        let OpenBatch { count, bytes, numbered } = std::mem::take(&mut receiver.open);
+        if let Some((unit, puts, number, batch)) = numbered {
+            let first_sequence = self.state.take_ids(puts.into()).0;
+            self.record(Record::Receive { link: line.link, number, batch, unit, first_sequence, puts }, true);
+            line.after = self.tail.end();
+        }
+        if count > 0 {
+            self.say(line, ChannelFrame::Confirm { count, number: self.state.links[line.link].number });
+            self.run(line.link).tally.count_batch(count, bytes, None);
+        }
+    }
+
+    fn halt(&mut self, line: &mut Line, receiver: &mut Receiver, arrival: Arrival, obstacle: Obstacle) {
+        self.commit_batch(line, receiver);
+        self.note_error(line.link, &obstacle.refusal);
+        self.say(line, ChannelFrame::Halt { obstacle: obstacle.clone() });
+        (receiver.halted_at, receiver.is_discarding, line.obstacle) = (Some(arrival), true, Some(obstacle));
+    }
+
+    /// Tries the message that it halted at, without its body, and tells the sender once that would pass.
+    pub(super) fn advance_receiver(&mut self, line: &mut Line, receiver: &mut Receiver) {
+        let Some(arrival) = receiver.halted_at.take() else { return };
+        if let Verdict::Halt(obstacle) = self.verdict(line, receiver, &arrival) {
+            let timer = Duration::from_millis(self.state.catalog[line.channel].attributes.number("MRTMR"));
+            let wait = if obstacle.paused { timer.clamp(RECHECK / 20, RECHECK) } else { RECHECK };
+            self.set_alarm(Actor::Session(line.id), self.now.uptime + wait);
+            self.set_obstacle(line, Some(obstacle));
+            receiver.halted_at = Some(arrival);
+        } else {
+            self.set_obstacle(line, None);
+        }
+    }
+
+    pub(super) fn abandon_receiving(&mut self, receiver: Receiver) {
+        receiver.long.into_iter().for_each(|long| self.state.drop_long_body(long.id));
+        if let Some((unit, ..)) = receiver.open.numbered {
+            self.record(Record::Rollback { unit, counted: false }, true);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Parses what follows DISPLAY and its type.
+
+use std::cmp::Ordering::{self, Equal, Greater, Less};
+
+use super::command::{Filter, Pattern, Query, Shown, Test, View};
+use super::parser::{Options, attribute};
+use super::vocabulary::{SUBJECTS, Subject, Verb, look_up};
+use super::words::{Fault, Item, Word};
+use crate::objects::{Attribute, Role, Type};
+
+const COMPARISONS: &[(&str, &[Ordering])] = &[
+    ("LT", &[Less]),
+    ("GT", &[Greater]),
+    ("EQ", &[Equal]),
+    ("NE", &[Less, Greater]),
+    ("LE", &[Less, Equal]),
+    ("GE", &[Greater, Equal]),
+];
+
+pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) -> Result<Query, Fault> {
+    let (mut kinds, known) = (subject.kinds(), subject.attributes());
+    let find = |word: &Item| {
+        attribute(&known, &word.text).map(|(attribute, _)| attribute).ok_or_else(|| {
+            let names = known.iter().map(|attribute| attribute.name);
+            Fault::unknown(
+                word,
+                "an attribute of this type",
+                names.chain(Verb::Display.options(subject).iter().copied()),
+            )
+        })
+    };
+    let mut named = others
+        .iter()
+        .map(|word| word.no_value().and(find(&word.keyword)).map(|found| found.name))
+        .collect::<Result<Vec<_>, _>>()?;
+    for word in ["TYPE", "CHLTYPE"]
+        .into_iter()
+        .filter_map(|keyword| options.get(keyword))
+        .filter(|word| word.values.is_some())
+    {
+        let value = word.value()?;
+        let meant = look_up(SUBJECTS, &value.text);
+        match kinds.iter().find(|kind| kind.keyword() == value.text || meant == Some(Subject::Object(**kind)))
+        {
+            Some(kind) => kinds = vec![*kind],
+            None if value.text == "ALL" || meant == Some(Subject::AnyQueue) => {}
+            None => {
+                return Err(Fault::unknown(
+                    value,
+                    "a type to display here",
+                    kinds.iter().map(|kind| kind.keyword()),
+                ));
+            }
+        }
+    }
+    let filter = options.get("WHERE").map(|word| match word.values.as_deref() {
+        Some([name, operator, value]) => filter(find(name)?, operator, value),
+        _ => Err(Fault::new(
+            word.keyword.at,
+            "WHERE takes an attribute, an operator and a value: WHERE(CURDEPTH GT 0).",
+        )),
+    });
+    let filter = filter.transpose()?;
+    let pattern = if name.is_empty() { Pattern::Prefix(String::new()) } else { Pattern::new(name) };
+    let view = if matches!(subject, Subject::QueueStatus | Subject::ChannelStatus | Subject::ListenerStatus) {
+        View::Status
+    } else {
+        View::Definition
+    };
+    let wants_all = options.has("ALL")
+        || (named.is_empty() && !options.has("QMNAME") && (view == View::Status || !name.ends_with('*')));
+    let shown = match subject {
+        Subject::QueueStatus if wants_all => Shown::Only(
+            known
+                .iter()
+                .filter(|attribute| matches!(attribute.role, Role::Status(_)))
+                .map(|attribute| attribute.name)
+                .collect(),
+        ),
+        _ if wants_all => Shown::All,
+        _ => {
+            named.extend(filter.as_ref().map(|filter| filter.attribute.name));
+            named.extend((subject == Subject::ChannelStatus).then_some("STATUS"));
+            Shown::Only(named)
+        }
+    };
+    Ok(Query { kinds, view, pattern, shown, filter })
+}
+
+fn filter(attribute: &'static Attribute, operator: &Item, value: &Item) -> Result<Filter, Fault> {
+    let is_text = matches!(attribute.values, Type::Text(_) | Type::QueueName | Type::Name | Type::Addresses);
+    let test = match (operator.text.as_str(), COMPARISONS.iter().find(|(name, _)| *name == operator.text)) {
+        (_, Some((_, accepted))) => {
+            Test::Compare(accepted, attribute.parse(&value.text).map_err(|why| Fault::new(value.at, why))?)
+        }
+        ("LK" | "NL", _) if is_text => {
+            Test::Like { pattern: Pattern::new(&value.text), negated: operator.text == "NL" }
+        }
+        ("LK" | "NL", _) => {
+            return Err(Fault::new(
+                operator.at,
+                format!("{} is not text. Use EQ, NE, LT, GT, LE or GE.", attribute.name),
+            ));
+        }
+        ("CT" | "EX" | "CTG" | "EXG", _) => {
+            return Err(Fault::new(
+                operator.at,
+                format!("{} is not a list. Use EQ, NE, LK or NL.", attribute.name),
+            ));
+        }
+        _ => {
+            return Err(Fault::unknown(
+                operator,
+                "an operator",
+                COMPARISONS.iter().map(|row| row.0).chain(["LK", "NL"]),
+            ));
+        }
+    };
+    Ok(Filter { attribute, test })
+}

@@ -1,0 +1,89 @@
+//! What a broker does for itself at each start: its `--mqsc` files, and its listeners.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail};
+use keelmq_protocol::Reason;
+
+use super::shared::Shared;
+use super::{commands, listeners};
+use crate::engine::Engine;
+use crate::mqsc::{self, Command};
+use crate::objects::{Kind, Namespace};
+
+/// Each command, with its file and line. One syntax error anywhere stops the start before anything runs.
+pub fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, Command)>> {
+    let mut commands = Vec::new();
+    for path in paths {
+        let script = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        for statement in mqsc::split(&String::from_utf8_lossy(&script), 1) {
+            let command = mqsc::parse(&statement)
+                .map_err(|report| anyhow!("{}: {}", path.display(), report.to_string().trim_end()))?;
+            commands.push((format!("{}, line {}", path.display(), statement.first_line), command));
+        }
+    }
+    Ok(commands)
+}
+
+/// The scripts run at every start, so what an earlier start did is no error, and no message is ever discarded.
+pub async fn run(shared: &Arc<Shared>, commands: &[(String, Command)]) -> anyhow::Result<()> {
+    for (place, command) in commands {
+        if let Some(why) = shared.with_engine(|engine| danger(engine, command)) {
+            tracing::warn!("{place} is skipped, because {why}. Run it with `keelmq mqsc` if you mean it.");
+            continue;
+        }
+        let report = commands::carry_out(shared, command).await;
+        match (report.reason, command) {
+            (None, _) => tracing::info!("{place}: {}", report.to_string().trim_end()),
+            (Some(Reason::OBJECT_ALREADY_EXISTS), Command::Define { definition, .. }) => {
+                tracing::info!(
+                    "{place}: {} exists, and is left as it is. Add REPLACE to apply this definition.",
+                    definition.name
+                );
+            }
+            (Some(_), Command::Delete { .. } | Command::Display(_)) => {
+                tracing::info!("{place}: {}", report.message)
+            }
+            (Some(_), _) => bail!("{place}: {}", report.to_string().trim_end()),
+        }
+    }
+    let starts_with_broker = |engine: &mut Engine| -> Vec<String> {
+        let automatic = engine
+            .objects(Namespace::Listener, "")
+            .filter(|listener| listener.attributes.text("CONTROL") != "MANUAL");
+        automatic
+            .filter(|listener| Kind::Listener.default_object() != Some(&listener.name))
+            .map(|listener| listener.name.clone())
+            .collect()
+    };
+    for name in shared.with_engine(starts_with_broker) {
+        match listeners::start(shared, &name).await {
+            Ok(state) => tracing::info!("Listener {name} is {state}."),
+            Err(refusal) => tracing::error!("{refusal}"),
+        }
+    }
+    Ok(())
+}
+
+/// Why a command must not be repeated without an administrator.
+fn danger(engine: &Engine, command: &Command) -> Option<String> {
+    let has_messages =
+        |name: &str| engine.find_as(Kind::LocalQueue, name).is_ok_and(|queue| engine.depth(queue) > 0);
+    match command {
+        Command::Clear { name } if has_messages(name) => Some(format!("{name} holds messages")),
+        Command::Delete { kinds, name, .. } if kinds == &[Kind::LocalQueue] && has_messages(name) => {
+            Some(format!("{name} holds messages"))
+        }
+        Command::Delete { kinds, name, .. } if kinds[0].namespace() == Namespace::Channel => {
+            let has_carried =
+                |channel| engine.channel_status(channel).iter().any(|row| row.number("CURSEQNO") > 0);
+            engine
+                .find(Namespace::Channel, name)
+                .is_ok_and(has_carried)
+                .then(|| format!("{name} would forget what it has delivered"))
+        }
+        _ if command.settles_a_channel() => Some("RESET and RESOLVE can lose or double messages".to_owned()),
+        _ => None,
+    }
+}
