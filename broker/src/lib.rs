@@ -13,6 +13,9 @@ mod objects;
 mod reference;
 mod scratch;
 mod server;
+#[cfg(test)]
+mod simulator;
+mod upkeep;
 
 pub use scratch::ScratchBroker;
 pub use server::{Broker, Config};
