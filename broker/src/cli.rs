@@ -1,7 +1,9 @@
-//! The command line: one file for each subcommand. All but `serve` use only the client's public API.
+//! The command line: one file for each subcommand. All but `serve` and `check` use only the client's public API.
 
+mod backup;
 mod bench;
 mod browse;
+mod check;
 mod get;
 mod locate;
 mod mqsc;
@@ -49,6 +51,10 @@ enum Command {
     Replay(redrive::ReplayArgs),
     /// Remove dead letters for good
     Discard(redrive::Args),
+    /// Copy the data of a running broker
+    Backup(backup::Args),
+    /// Verify the data folder of a stopped broker, or repair it
+    Check(check::Args),
     /// Measure a running broker's rate and latency
     Bench(bench::Args),
 }
@@ -64,6 +70,8 @@ pub fn main() -> ExitCode {
         Command::Route(args) => block_on(route::run(args, &target)),
         Command::Replay(args) => block_on(redrive::replay(args, &target)),
         Command::Discard(args) => block_on(redrive::discard(args, &target)),
+        Command::Backup(args) => block_on(backup::run(args, &target)),
+        Command::Check(args) => check::run(args),
         Command::Bench(args) => bench::run(args, &target),
     };
     result.unwrap_or_else(|error| {

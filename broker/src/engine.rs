@@ -19,6 +19,8 @@ mod put;
 mod readers;
 mod recovery;
 mod routing;
+mod salvage;
+mod space;
 mod state;
 mod units;
 
@@ -39,6 +41,7 @@ use keelmq_storage::{Frame, Position, Tail};
 use output::Gate;
 pub use output::{Outgoing, Output, Purpose, Source};
 pub use recovery::{Origin, Recovery};
+pub use salvage::Salvage;
 use state::{Kept, State};
 pub use state::{Object, in_mqsc};
 
@@ -97,6 +100,9 @@ pub struct Engine {
     /// Whether the current batch of requests has given the log a body.
     logged_a_body: bool,
     disk_full: bool,
+    /// The backups for which no segment is freed.
+    log_holders: BTreeSet<ConnectionId>,
+    log_folder: String,
     compaction_behind: bool,
 }
 
@@ -194,6 +200,10 @@ impl Engine {
             Request::Return { delivery, counted } => self.give_back(connection, delivery, counted)?,
             Request::Commit { unit, operations } => self.commit(connection, unit, operations)?,
             Request::Rollback { unit } => self.roll_back(connection, unit, true),
+            Request::HoldLog {} => {
+                return self.hold_log(connection).map(|log| Some(Response::LogHeld { log }));
+            }
+            Request::ReleaseLog {} => self.release_log(connection)?,
             Request::Heartbeat {} => {}
             Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } | Request::Route { .. } => {
                 return Err(Refusal::new(Reason::PROTOCOL_ERROR, "This request has no place here."));
@@ -346,11 +356,6 @@ impl Engine {
     /// The longest body that [`Self::handle`] takes in one piece.
     pub fn piece_length(&self) -> usize {
         self.tail.segment_size().max_body() as usize
-    }
-
-    /// While the disk is full, puts are refused, and the reserve serves everything else.
-    pub fn set_disk_full(&mut self, full: bool) {
-        self.disk_full = full;
     }
 
     pub fn message_count(&self) -> usize {

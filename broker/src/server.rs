@@ -27,10 +27,16 @@ use keelmq_storage::SegmentSize;
 use keelmq_storage::disk::Disk;
 use listeners::OwnListeners;
 use shared::Shared;
+pub use startup::new_log;
 use tokio_util::sync::CancellationToken;
 
 /// The name of the Unix socket in the data folder.
 pub const SOCKET: &str = "keelmq.sock";
+
+/// The log's folder in the data folder, and its names while a repair or a backup makes it.
+pub const LOG: &str = "log";
+pub const REPAIRED_LOG: &str = "log.repaired";
+pub const UNFINISHED_BACKUP: &str = "log.unfinished";
 
 /// The name of a new queue manager that is given none.
 pub const DEFAULT_NAME: &str = "QM1";

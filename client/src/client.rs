@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_SCRIPT;
 use keelmq_protocol::{
-    Address, MessageId, Outcome, OutputFormat, PutTarget, Reason, Refusal, Request, Response, RouteStep,
+    Address, HeldLog, MessageId, Outcome, OutputFormat, PutTarget, Reason, Refusal, Request, Response,
+    RouteStep,
 };
 use tokio::sync::OnceCell;
 
@@ -163,6 +164,20 @@ impl Client {
             (Response::Traced { steps }, _) => Ok(steps),
             (other, _) => Err(Error::unexpected(&other)),
         }
+    }
+
+    /// Stops the broker from freeing the files of its log, so that a backup can copy them. Only an
+    /// administrator may. The hold ends with [`Self::release_log`], or with the connection.
+    pub async fn hold_log(&self) -> Result<HeldLog, Error> {
+        match self.link().ask(&Request::HoldLog {})?.await? {
+            (Response::LogHeld { log }, _) => Ok(log),
+            (other, _) => Err(Error::unexpected(&other)),
+        }
+    }
+
+    /// Ends the hold. An error means that it did not last, so a copy made under it is worthless.
+    pub async fn release_log(&self) -> Result<(), Error> {
+        self.link().ask(&Request::ReleaseLog {})?.done().await
     }
 
     /// Closes the connection for every clone, once the broker has answered all that was sent.

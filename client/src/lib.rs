@@ -59,8 +59,8 @@ pub use consumer::Consumer;
 pub use delivery::{Confirmation, Delivery};
 pub use error::{Error, Retry};
 pub use keelmq_protocol::{
-    Address, CorrelId, DeadLetter, MessageId, Outcome, OutputFormat, Persistence, Reason, Redrive, Refusal,
-    RouteStep,
+    Address, CorrelId, DeadLetter, HeldLog, MessageId, Outcome, OutputFormat, Persistence, Reason, Redrive,
+    Refusal, RouteStep,
 };
 pub use message::{Message, Received};
 pub use producer::{Producer, Receipt};

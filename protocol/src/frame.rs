@@ -213,6 +213,10 @@ frames! {
             /// Whether only to check.
             dry_run: bool,
         },
+        /// Keeps the log's files still for a backup, until `ReleaseLog` or the connection's end.
+        19 HoldLog {},
+        /// Ends the hold. Refused if the broker had to break it.
+        20 ReleaseLog {},
     }
 }
 
@@ -284,6 +288,11 @@ frames! {
             /// In the request's order. None means that it was done.
             refusals: Vec<Option<Refusal>>,
         },
+        /// Answers `HoldLog`.
+        112 LogHeld {
+            /// What to copy.
+            log: HeldLog,
+        },
     }
 }
 
@@ -308,6 +317,19 @@ pub struct Selector {
     pub message_id: Option<MessageId>,
     /// The message's correlation id.
     pub correl_id: Option<CorrelId>,
+}
+
+/// The files of a broker's log, and the part of them that holds all that it has confirmed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldLog {
+    /// The folder's absolute path, on the broker's host.
+    pub folder: String,
+    /// The oldest segment.
+    pub first: u32,
+    /// The newest segment.
+    pub last: u32,
+    /// Where the synced frames end in that one.
+    pub end: u32,
 }
 
 /// What to do with a dead letter.

@@ -19,7 +19,7 @@ mod reason;
 pub use channel::{ChannelFrame, Intent, Obstacle, RouteStep, Terms};
 pub use decoder::{DecodeError, Decoder, Piece};
 pub use frame::{
-    Frame, MAGIC, Outcome, OutputFormat, PutTarget, Redrive, Request, Response, Selector, VERSION,
+    Frame, HeldLog, MAGIC, Outcome, OutputFormat, PutTarget, Redrive, Request, Response, Selector, VERSION,
 };
 pub use message::{
     Address, CorrelId, DeadLetter, Descriptor, InvalidId, MessageId, Persistence, PutOptions, SessionId,

@@ -121,6 +121,8 @@ fn requests_keep_their_bytes() {
         redrive(Redrive::Replay),
         redrive(Redrive::MoveTo("Q".into())),
         redrive(Redrive::Discard),
+        Request::HoldLog {},
+        Request::ReleaseLog {},
     ];
     check(requests, include_str!("golden/requests.txt"));
 }
@@ -147,6 +149,7 @@ fn responses_keep_their_bytes() {
         Response::Output { outcome: Outcome::SyntaxError },
         Response::Traced { steps: steps() },
         Response::Redriven { refusals: vec![None, Some(refusal())] },
+        Response::LogHeld { log: HeldLog { folder: "/d".into(), first: 1, last: 2, end: 3 } },
     ];
     check(responses, include_str!("golden/responses.txt"));
 }

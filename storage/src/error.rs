@@ -10,18 +10,16 @@ use crate::format::VERSION;
 pub enum Error {
     #[error("cannot {action} {file}: {cause}")]
     Io { action: &'static str, file: String, cause: io::Error },
-    #[error(
-        "another broker is running on {folder}. Stop it first, or give this one its own folder with --data"
-    )]
+    #[error("another broker is running on {folder}. Stop it first, or name another folder with --data")]
     Locked { folder: String },
     #[error(
         "{file} is damaged at byte {offset}, inside confirmed data: {what}. Nothing was changed. \
-         Check the disk, and restore the data folder from a backup"
+         Restore a backup, or run `keelmq check --data DIR` to see what a repair would lose"
     )]
     Damaged { file: String, offset: u32, what: &'static str },
     #[error(
         "{file} is missing, and the log needs it. Nothing was changed. \
-         Put it back, or restore the data folder from a backup"
+         Put it back, restore a backup, or run `keelmq check --data DIR` to see what a repair would lose"
     )]
     Missing { file: String },
     #[error("{file} has format {found}, and this keelmq reads format {VERSION}. Run a newer keelmq")]

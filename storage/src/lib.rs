@@ -10,11 +10,13 @@
 //! The crate starts no thread and reads no clock. `docs/storage.md` gives the format.
 #![warn(missing_docs)]
 
+mod backup;
 mod cache;
 pub mod disk;
 mod error;
 mod files;
 mod format;
+mod inspect;
 mod keeper;
 mod manifest;
 mod pool;
@@ -26,8 +28,10 @@ mod summary;
 mod tail;
 mod writer;
 
+pub use backup::{Snapshot, back_up};
 pub use error::Error;
 pub use format::SegmentSize;
+pub use inspect::{Findings, Flaw, Harm, Inspector};
 pub use keeper::Keeper;
 pub use position::{Extent, Position};
 pub use reader::{Pinned, Reader, Record, Segment};

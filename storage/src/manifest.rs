@@ -79,8 +79,8 @@ pub(crate) struct Manifest {
 
 impl Manifest {
     /// Writes the manifest of a new log, under its draft name.
-    pub fn draft(disk: &dyn Disk, layout: Layout) -> Result<(), Error> {
-        let slot = Slot { generation: 1, layout, span: Span { first: 1, last: 1, last_index: 1 } }.encode();
+    pub fn draft(disk: &dyn Disk, layout: Layout, span: Span) -> Result<(), Error> {
+        let slot = Slot { generation: 1, layout, span }.encode();
         let file = disk.create(DRAFT, 0).or_fail(disk, "make", DRAFT)?;
         file.write_at(&slot.repeat(2), 0).and_then(|()| file.sync()).or_fail(disk, "write", DRAFT)?;
         disk.sync_directory().or_fail(disk, "sync the folder of", DRAFT)

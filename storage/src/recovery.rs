@@ -148,7 +148,7 @@ fn create(disk: &dyn Disk, names: &[String], new: NewLog) -> Result<(), Error> {
         return Err(Error::Missing { file: disk.path_of(manifest::NAME) });
     }
     let layout = Layout { identity: new.identity, secret: new.secret, segment_size: new.segment_size };
-    Manifest::draft(disk, layout)?;
+    Manifest::draft(disk, layout, Span { first: 1, last: 1, last_index: 1 })?;
     let first = Pool::new(1).take(disk, &layout, 1)?;
     write_zeroes(&*first, BLOCK, layout.segment_size.bytes()).or_fail_segment(disk, "write", 1)?;
     disk.rename(manifest::DRAFT, manifest::NAME).or_fail(disk, "rename", manifest::DRAFT)

@@ -66,7 +66,19 @@ impl Summary {
 
     /// None if the file is missing, unreadable, damaged or another segment's.
     pub(crate) fn load(disk: &dyn Disk, layout: &Layout, segment: u32, name: &str) -> Option<Self> {
-        let bytes = disk.map(name).ok().filter(|bytes| bytes.len() >= HEADER)?;
+        Self::from_file(disk.map(name).ok()?, layout, segment)
+    }
+
+    /// As [`Self::load`], for a file that another process may be writing, and that so must not be mapped.
+    pub(crate) fn read(disk: &dyn Disk, layout: &Layout, segment: u32, name: &str) -> Option<Self> {
+        let file = disk.open(name).ok()?;
+        let mut bytes = vec![0; file.length().ok()? as usize];
+        file.read_at(&mut bytes, 0).ok()?;
+        Self::from_file(bytes.into(), layout, segment)
+    }
+
+    fn from_file(bytes: Bytes, layout: &Layout, segment: u32) -> Option<Self> {
+        bytes.get(..HEADER)?;
         let summary = Self { segment, entries: bytes.slice(HEADER..) };
         (summary.header(layout) == bytes[..HEADER]).then_some(summary)
     }

@@ -124,6 +124,15 @@ impl Tail {
         Some(frame)
     }
 
+    /// Lets no more records into the open frame, and returns [`Self::end`], which is then a frame's end.
+    pub fn close_frame(&mut self) -> Position {
+        if !self.open.records.is_empty() {
+            let frame = self.close(self.fields.len());
+            self.full.push_back(frame);
+        }
+        self.end
+    }
+
     /// Everything appended so far is durable once the log is synced to here.
     pub fn end(&self) -> Position {
         self.end

@@ -123,7 +123,7 @@ async fn run(args: &Args, action: Redrive, verb: &str, target: &Target) -> anyho
         // Once a queue is full, a later message must not find room in it and overtake.
         let mut to_try = Vec::new();
         for &(id, destination) in group {
-            match [Reason::Q_FULL, Reason::PUT_INHIBITED]
+            match [Reason::Q_FULL, Reason::Q_SPACE_NOT_AVAILABLE, Reason::PUT_INHIBITED]
                 .into_iter()
                 .map(|reason| (destination, reason.0))
                 .find(|key| staying.contains_key(key))

@@ -68,6 +68,8 @@ impl Engine {
         let activity = self.activity.get(&object.id);
         Value::Number(match status {
             Status::Depth => self.state.queue(object.id).depth,
+            Status::QueueSize => self.state.queue(object.id).bytes.div_ceil(1 << 20),
+            Status::LogSize => self.log_size(),
             Status::Uncommitted => self.state.queue(object.id).uncommitted,
             Status::Damaged => self.state.queue(object.id).damaged,
             Status::Readers => activity.map_or(0, |activity| activity.readers),

@@ -83,14 +83,29 @@ impl Engine {
             );
             return Err(Refusal::new(Reason::Q_FULL, text));
         }
+        let (bytes, limit) = (self.state.queue(queue.id).bytes, queue.rules.max_queue_size);
+        if limit > 0 && depth > 0 && bytes + length > limit {
+            let text = format!(
+                "{queue} holds {bytes} bytes, and has MAXFSIZE({}), in MB. Try again later, or raise it with ALTER {queue} MAXFSIZE(n).",
+                limit >> 20
+            );
+            return Err(Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text));
+        }
         Ok(())
     }
 
     /// For a message that is new to this broker.
     pub(super) fn check_disk(&self, persistent: bool, length: u64) -> Result<(), Refusal> {
         let name = || &self.qmgr().name;
+        let needs_log = persistent || !self.fits_in_memory(length as usize);
         let text = match () {
-            () if self.disk_full && (persistent || !self.fits_in_memory(length as usize)) => {
+            () if needs_log && self.is_log_too_large() => format!(
+                "{}'s log takes {} bytes, and it has MAXLOGSZ({}). Drain some queues, or raise it with ALTER QMGR MAXLOGSZ(n).",
+                name(),
+                self.log_size(),
+                self.qmgr().rules.max_log_size
+            ),
+            () if needs_log && self.disk_full => {
                 format!(
                     "{}'s disk is full, so it takes no more messages. Gets still work: drain some queues or free space, and puts resume.",
                     name()

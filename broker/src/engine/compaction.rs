@@ -10,7 +10,7 @@ use bytes::Bytes;
 use keelmq_storage::{Extent, Pinned, Segment};
 
 use super::Engine;
-use super::state::{Chunk, Slot, Status};
+use super::state::{Chunk, Slot, State, Status};
 use crate::journal::{Id, MessageState, Record, Standing};
 
 /// So much garbage, in segments, is never worth a copy.
@@ -45,6 +45,10 @@ impl Engine {
     pub fn segment_to_compact(&mut self, stuck: &BTreeSet<u32>) -> Option<u32> {
         let (oldest, size) = (self.tail.oldest_segment(), u64::from(self.tail.segment_size().bytes()));
         let (open, usage) = (self.gate.synced().segment(), &self.state.usage);
+        if !self.log_holders.is_empty() {
+            self.compaction_behind = false;
+            return None;
+        }
         if self.must_pick_and_choose(stuck) {
             self.compaction_behind = false;
             let candidates = self
@@ -63,7 +67,8 @@ impl Engine {
     /// Going oldest first reaches new garbage only after copying the whole backlog. A full disk has no
     /// room for that, and an unreadable message stops it.
     fn must_pick_and_choose(&self, stuck: &BTreeSet<u32>) -> bool {
-        self.disk_full || stuck.contains(&self.tail.oldest_segment())
+        self.log_holders.is_empty()
+            && (self.disk_full || self.is_log_too_large() || stuck.contains(&self.tail.oldest_segment()))
     }
 
     fn sealed_files(&self) -> impl Iterator<Item = u32> {
@@ -85,39 +90,69 @@ impl Engine {
 
     /// Pins the record if it is still what keeps its subject.
     pub fn pin_if_live(&self, subject: Subject, extent: Extent) -> Option<Pinned> {
-        let current = match subject {
-            Subject::Object(id) => self.state.catalog.get(id)?.logged,
-            Subject::Link(id) => self.state.links.logged(id),
-            Subject::Message(id) => self.state.messages[self.state.messages.find(id)?].home.extent(),
-            Subject::Chunk(id, index) => match self.state.long_bodies.get(&id)?.chunks.get(&index)? {
-                Chunk::Logged(extent) => Some(*extent),
-                Chunk::Memory(_) => None,
-            },
-        };
-        (current == Some(extent)).then(|| self.tail.pin(extent))
+        (self.state.extent_of(subject) == Some(extent)).then(|| self.tail.pin(extent))
     }
 
     /// Logs a copy of the record at `extent`, in its subject's present state, if it is still live.
     pub fn copy_forward(&mut self, extent: Extent, record: Record, body: Bytes) {
-        if Subject::of(&record).and_then(|subject| self.pin_if_live(subject, extent)).is_none() {
-            return;
+        if Subject::of(&record).is_some_and(|subject| self.state.extent_of(subject) == Some(extent)) {
+            self.log_behind(self.state.brought_up_to_date(record), body);
         }
-        let copy = match record {
+    }
+
+    /// Whether [`Self::retire_empty_segments`] would retire any.
+    pub fn oldest_segment_is_empty(&self) -> bool {
+        let oldest = self.tail.oldest_segment();
+        self.log_holders.is_empty()
+            && oldest < self.gate.synced().segment()
+            && self.state.usage.of(oldest) == 0
+    }
+
+    /// Takes the oldest segments in which nothing lives. They may be freed once all that is logged so
+    /// far is synced, since that covers every record that emptied them.
+    pub fn retire_empty_segments(&mut self) -> Option<Vec<Arc<Segment>>> {
+        let mut retired = Vec::new();
+        while self.oldest_segment_is_empty() {
+            retired.push(self.tail.retire_oldest());
+        }
+        (!retired.is_empty()).then(|| {
+            self.record(self.state.checkpoint(), true);
+            retired
+        })
+    }
+}
+
+impl State {
+    /// The record that keeps a subject now.
+    pub(super) fn extent_of(&self, subject: Subject) -> Option<Extent> {
+        match subject {
+            Subject::Object(id) => self.catalog.get(id)?.logged,
+            Subject::Link(id) => self.links.logged(id),
+            Subject::Message(id) => self.messages[self.messages.find(id)?].home.extent(),
+            Subject::Chunk(id, index) => match self.long_bodies.get(&id)?.chunks.get(&index)? {
+                Chunk::Logged(extent) => Some(*extent),
+                Chunk::Memory(_) => None,
+            },
+        }
+    }
+
+    /// A live record, with all that later ones have changed.
+    pub(super) fn brought_up_to_date(&self, record: Record) -> Record {
+        match record {
             Record::Message { state, envelope } => {
-                let slot = self.state.messages.find(state.id).expect("it is live");
+                let slot = self.messages.find(state.id).expect("it is live");
                 Record::Message { state: self.present_state(slot), envelope }
             }
-            Record::Link { link, .. } => Record::Link { link, state: self.state.links[link].clone() },
+            Record::Link { link, .. } => Record::Link { link, state: self.links[link].clone() },
             unchanged => unchanged,
-        };
-        self.log_behind(copy, body);
+        }
     }
 
     fn present_state(&self, slot: Slot) -> MessageState {
-        let (entry, messages) = (&self.state.messages[slot], &self.state.messages);
+        let (entry, messages) = (&self.messages[slot], &self.messages);
         MessageState {
             id: entry.id,
-            queue: self.state.queue_of(slot).id,
+            queue: self.queue_of(slot).id,
             message_id: entry.message_id,
             persistent: entry.is_persistent(),
             priority: entry.priority,
@@ -133,27 +168,8 @@ impl Engine {
             },
             backout_count: entry.backout_count,
             expires_at: messages.expiry_times.get(&slot).copied(),
-            chunked_length: self.state.long_bodies.get(&entry.id).and_then(|body| body.length),
+            chunked_length: self.long_bodies.get(&entry.id).and_then(|body| body.length),
             header: messages.headers.get(&slot).cloned(),
         }
-    }
-
-    /// Whether [`Self::retire_empty_segments`] would retire any.
-    pub fn oldest_segment_is_empty(&self) -> bool {
-        let oldest = self.tail.oldest_segment();
-        oldest < self.gate.synced().segment() && self.state.usage.of(oldest) == 0
-    }
-
-    /// Takes the oldest segments in which nothing lives. They may be freed once all that is logged so
-    /// far is synced, since that covers every record that emptied them.
-    pub fn retire_empty_segments(&mut self) -> Option<Vec<Arc<Segment>>> {
-        let mut retired = Vec::new();
-        while self.oldest_segment_is_empty() {
-            retired.push(self.tail.retire_oldest());
-        }
-        (!retired.is_empty()).then(|| {
-            self.record(self.state.checkpoint(), true);
-            retired
-        })
     }
 }

@@ -144,6 +144,7 @@ impl Engine {
     pub fn disconnect(&mut self, id: ConnectionId, parting: Parting) {
         let blame = parting == Parting::ClientLeft;
         self.abandon_long_put(id);
+        self.log_holders.remove(&id);
         while let Some((&number, _)) = self.connection(id).readers.first_key_value() {
             self.remove_reader(Call { connection: id, number });
         }

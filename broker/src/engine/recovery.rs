@@ -23,6 +23,8 @@ pub struct Origin<'a> {
     pub identity: [u8; 16],
     /// Random, and new at each start: the ids of batches come from it.
     pub seed: u64,
+    /// Where a backup finds the log's files.
+    pub log_folder: String,
 }
 
 /// The engine's state while the log is replayed.
@@ -79,6 +81,8 @@ impl Recovery {
             notices: Vec::new(),
             logged_a_body: false,
             disk_full: false,
+            log_holders: BTreeSet::new(),
+            log_folder: origin.log_folder,
             compaction_behind: false,
         };
         // The broker ended these units, so their messages are not to blame.

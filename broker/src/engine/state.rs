@@ -268,6 +268,8 @@ impl State {
         }
         self.set_header(slot, state.header);
         self.link(slot);
+        let length = u64::from(self.body_length(slot));
+        self.queues[queue as usize].bytes += length;
         if state.persistent {
             self.mark_changed(queue, end);
         }
@@ -291,6 +293,8 @@ impl State {
 
     fn remove(&mut self, slot: Slot, end: Position) {
         self.unlink(slot);
+        let length = u64::from(self.body_length(slot));
+        self.queues[self.messages[slot].queue as usize].bytes -= length;
         let (entry, content) = self.messages.remove(slot);
         entry.home.extent().into_iter().for_each(|extent| self.usage.remove(extent));
         self.usage.memory -= content.map_or(0, |content| content.cost());
@@ -323,7 +327,10 @@ impl State {
         self.saw(place.sequence());
         let Some(slot) = self.messages.find(message) else { return };
         let key = self.ensure_queue(queue);
-        self.mark_changed(self.messages[slot].queue, end);
+        let (from, length) = (self.messages[slot].queue, u64::from(self.body_length(slot)));
+        self.mark_changed(from, end);
+        self.queues[from as usize].bytes -= length;
+        self.queues[key as usize].bytes += length;
         self.relink(slot, |entry| (entry.queue, entry.place, entry.status) = (key, place, Status::Ready));
         self.messages.headers.remove(&slot);
         self.set_header(slot, header);

@@ -29,6 +29,8 @@ pub enum Type {
     Number(u64, u64),
     /// Bytes, with an optional binary unit.
     Size(u64, u64),
+    /// DEFAULT, or up to so many whole megabytes. A plain number counts megabytes.
+    Megabytes(u64),
     Choice(&'static [&'static str]),
     /// Written `NAME`, `NONAME`, `NAME(YES)` or `NAME(NO)`.
     Flag,
@@ -47,6 +49,7 @@ impl fmt::Display for Type {
         match self {
             Self::Number(min, max) => write!(f, "a number from {min} to {max}"),
             Self::Size(min, max) => write!(f, "{min} to {max} bytes, or a size such as 64KB or 4MB"),
+            Self::Megabytes(max) => write!(f, "DEFAULT, 1 to {max} megabytes, or a size such as 2GB"),
             Self::Choice(choices) => f.write_str(&choices.join(" or ")),
             Self::Flag => f.write_str("YES or NO"),
             Self::Text(max) => write!(f, "text of up to {max} characters"),
@@ -61,6 +64,8 @@ impl fmt::Display for Type {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {
     Depth,
+    QueueSize,
+    LogSize,
     Readers,
     Producers,
     Uncommitted,
@@ -141,6 +146,10 @@ impl Attribute {
         match self.values {
             Type::Number(min, max) => in_range(word.parse().ok(), min, max),
             Type::Size(min, max) => in_range(parse_size(&word), min, max),
+            Type::Megabytes(_) if word == "DEFAULT" => Ok(Value::Text(word)),
+            Type::Megabytes(max) => {
+                in_range(word.parse().ok().or_else(|| Some(parse_size(&word)?.div_ceil(1 << 20))), 1, max)
+            }
             Type::Choice(choices) if choices.contains(&word.as_str()) => Ok(Value::Text(word)),
             Type::Flag if word == "YES" || word == "NO" => Ok(Value::Flag(word == "YES")),
             Type::Choice(_) | Type::Flag => Err(refuse("is none of them")),

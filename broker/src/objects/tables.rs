@@ -2,7 +2,7 @@
 
 use keelmq_protocol::limits::MAX_BODY;
 
-use super::Type::{Choice, Flag, Name, Number, QueueName, Size, Text};
+use super::Type::{Choice, Flag, Megabytes, Name, Number, QueueName, Size, Text};
 use super::{Attribute, Role, Status, Type};
 
 pub(super) const MANY: u64 = 999_999_999;
@@ -29,6 +29,8 @@ pub const QMGR: &[Attribute] = &[
     row("DEADQ", QueueName, "", "The local queue for messages that a channel cannot deliver."),
     row("DEFXMITQ", QueueName, "", "The transmission queue for any queue manager that has no other route."),
     row("MAXHOPS", Number(1, 32), "16", "A message that has crossed so many channels is not passed on. Past it, 9008."),
+    row("MAXLOGSZ", Size(0, 1 << 50), "0", "While the log's segments take more, puts are refused with 2056. 0 is no limit. Up to 8 spare segments come on top."),
+    Attribute::count("CURLOGSZ", Status::LogSize, "The bytes that the log's segments take."),
     Attribute::count("CONNS", Status::Connections, "The clients that are connected."),
     row("VERSION", Text(32), "", "The version of keelmq.").role(Role::Status(Status::Version)),
 ];
@@ -43,6 +45,7 @@ mod queue {
     pub const DEFPSIST: Attribute = row("DEFPSIST", YES_NO, "NO", "The persistence of a put that asks for the queue's default. Other puts are persistent unless they say otherwise.");
     pub const MAXDEPTH: Attribute = row("MAXDEPTH", Number(0, MANY), "5000", "The most messages on the queue, uncommitted ones included. Past it, 2053.");
     pub const MAXMSGL: Attribute = row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body. Past it, 2030. The queue manager's MAXMSGL applies too.");
+    pub const MAXFSIZE: Attribute = row("MAXFSIZE", Megabytes(267_386_880), "DEFAULT", "The most megabytes of bodies on the queue. Past it, 2056. An empty queue takes one message. DEFAULT is no limit.");
     pub const MSGDLVSQ: Attribute = row("MSGDLVSQ", Choice(&["PRIORITY", "FIFO"]), "PRIORITY", "The order of delivery. FIFO queues each new message as if it had priority DEFPRTY.");
     pub const SHARE: Attribute = row("SHARE", Flag, "YES", "NOSHARE lets one handle get at a time. Others are refused with 2042.");
     pub const HARDENBO: Attribute = row("HARDENBO", Flag, "YES", "Backout counts always survive a restart.").role(Role::NoEffect);
@@ -52,9 +55,10 @@ use queue::*;
 
 #[rustfmt::skip]
 pub const QLOCAL: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO, USAGE,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
     Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
+    Attribute::count("CURFSIZE", Status::QueueSize, "The megabytes of their bodies, rounded up."),
     Attribute::count("IPPROCS", Status::Readers, "Consumers and waiting gets."),
     Attribute::count("OPPROCS", Status::Producers, "Open handles that are producers, or have put."),
     Attribute::count("UNCOM", Status::Uncommitted, "Puts and gets that wait for a commit."),
@@ -70,7 +74,7 @@ pub const QALIAS: &[Attribute] = &[
 
 #[rustfmt::skip]
 pub const QMODEL: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MSGDLVSQ, SHARE, HARDENBO, USAGE,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE,
     row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
 ];
 

@@ -10,7 +10,7 @@ use keelmq_protocol::{Quoted, check_name};
 use keelmq_storage::disk::{Disk, Folder};
 use keelmq_storage::{Error, Keeper, NewLog, Reader, SegmentSize, Writer};
 
-use super::{Config, DEFAULT_NAME};
+use super::{Config, DEFAULT_NAME, LOG, REPAIRED_LOG, UNFINISHED_BACKUP};
 use crate::engine::{Engine, Origin, Recovery};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,12 +26,27 @@ pub fn lock_disk(config: &Config) -> anyhow::Result<Arc<dyn Disk>> {
     if let Some(name) = &config.name {
         check_name(name).map_err(|why| anyhow!("{} cannot name a queue manager: {why}", Quoted(name)))?;
     }
+    // A new, empty log in such a folder would look like a loss of all its messages.
+    if let Some(partial) = [REPAIRED_LOG, UNFINISHED_BACKUP]
+        .into_iter()
+        .find(|name| config.data.join(name).exists() && !config.data.join(LOG).exists())
+    {
+        let remedy = if partial == REPAIRED_LOG {
+            format!("Rename that to {LOG}")
+        } else {
+            "Take the backup again".to_owned()
+        };
+        bail!(
+            "{} has {partial} and no {LOG}, because a command was cut short. {remedy}",
+            config.data.display()
+        );
+    }
     // Other users may reach the socket, and nothing else.
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o711).create(&config.data);
     made.with_context(|| format!("cannot make the data folder {}", config.data.display()))?;
     Ok(match &config.disk {
         Some(disk) => Arc::clone(disk),
-        None => Arc::new(lock_folder(&config.data.join("log"))?),
+        None => Arc::new(lock_folder(&config.data.join(LOG))?),
     })
 }
 
@@ -48,14 +63,15 @@ fn lock_folder(path: &Path) -> Result<Folder, Error> {
     }
 }
 
+pub fn new_log(segment_size: SegmentSize) -> anyhow::Result<NewLog> {
+    let mut new = NewLog { segment_size, identity: [0; 16], secret: getrandom::u32()? };
+    getrandom::fill(&mut new.identity)?;
+    Ok(new)
+}
+
 pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, LogParts)> {
     let started = Instant::now();
-    let mut new = NewLog {
-        segment_size: config.segment_size.unwrap_or(SegmentSize::DEFAULT),
-        identity: [0; 16],
-        secret: getrandom::u32()?,
-    };
-    getrandom::fill(&mut new.identity)?;
+    let new = new_log(config.segment_size.unwrap_or(SegmentSize::DEFAULT))?;
     let mut recovery = Recovery::default();
     let mut log = keelmq_storage::open(disk, new, |extent, fields| recovery.replay(extent, fields))?;
 
@@ -82,9 +98,13 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<(Engine, 
             size.bytes()
         );
     }
+    let log_folder = std::path::absolute(config.data.join(LOG))?.display().to_string();
     let new_qmgr_name = config.name.as_deref().unwrap_or(DEFAULT_NAME);
     let mut engine = recovery
-        .finish(log.tail, Origin { new_qmgr_name, identity: log.identity, seed: getrandom::u64()? })
+        .finish(
+            log.tail,
+            Origin { new_qmgr_name, identity: log.identity, seed: getrandom::u64()?, log_folder },
+        )
         .map_err(|why| anyhow!("the log in {} is incomplete: {why}", config.data.display()))?;
     engine.set_disk_full(!log.keeper.fill_reserve()?);
     // Nobody waits for a new broker yet, so its spares are zeroed now and not under its first load.

@@ -49,7 +49,15 @@ impl Node {
             recovery.replay(extent, fields)
         })?;
         let mut engine = recovery
-            .finish(log.tail, Origin { new_qmgr_name: name, identity: log.identity, seed: random.u64(..) })
+            .finish(
+                log.tail,
+                Origin {
+                    new_qmgr_name: name,
+                    identity: log.identity,
+                    seed: random.u64(..),
+                    log_folder: String::new(),
+                },
+            )
             .unwrap();
         engine.set_disk_full(!log.keeper.fill_reserve()?);
         let upkeep = Some(Upkeep::new(log.keeper, log.reader.clone()));

@@ -48,6 +48,12 @@ impl Folder {
         }
         Ok(Self { path: path.to_owned(), directory })
     }
+
+    /// Opens the directory of a running broker, for [`crate::back_up`] to read.
+    pub fn share(path: &Path) -> Result<Self, Error> {
+        let failed = |cause| Error::Io { action: "open", file: path.display().to_string(), cause };
+        Ok(Self { path: path.to_owned(), directory: fs::File::open(path).map_err(failed)? })
+    }
 }
 
 impl Disk for Folder {
@@ -82,7 +88,8 @@ impl Disk for Folder {
     fn map(&self, name: &str) -> io::Result<Bytes> {
         let file = fs::File::open(self.path.join(name))?;
         // SAFETY: mapped bytes must not change. The folder's lock keeps other brokers out, and the
-        // log maps only sealed files, on the one thread that could recycle them.
+        // log maps only sealed files, on the one thread that could recycle them. A backup maps only
+        // the summaries of hollow segments, which are never written again.
         Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
     }
 

@@ -277,8 +277,9 @@ impl Engine {
             why.reason,
             format!("{} cannot place a message for {}. {}", self.qmgr().name, arrival.destination, why.text),
         );
-        if let Some(target) = target.filter(|_| matches!(why.reason, Reason::Q_FULL | Reason::PUT_INHIBITED))
-        {
+        if let Some(target) = target.filter(|_| {
+            matches!(why.reason, Reason::Q_FULL | Reason::Q_SPACE_NOT_AVAILABLE | Reason::PUT_INHIBITED)
+        }) {
             let patience = Duration::from_millis(
                 channel.attributes.number("MRRTY") * channel.attributes.number("MRTMR"),
             );

@@ -92,7 +92,7 @@ impl Engine {
         steps.extend(route.path.objects().map(|object| self.step(&self.state.catalog[object])));
         let queue = &self.state.catalog[route.path.queue];
         match self.check_queue(&route, 0, false) {
-            Err(refusal) if refusal.reason == Reason::Q_FULL => {
+            Err(refusal) if matches!(refusal.reason, Reason::Q_FULL | Reason::Q_SPACE_NOT_AVAILABLE) => {
                 steps.last_mut().expect("the queue is a step").note = Some("It is full now.".into())
             }
             checked => steps.last_mut().expect("the queue is a step").problem = checked.err(),

@@ -74,6 +74,9 @@ pub struct Rules {
     pub transmits: bool,
     pub max_uncommitted: u64,
     pub max_handles: u64,
+    /// In bytes, like the next. 0 is no limit.
+    pub max_queue_size: u64,
+    pub max_log_size: u64,
 }
 
 impl Rules {
@@ -93,6 +96,8 @@ impl Rules {
                 && attributes.text("DEFTYPE") != "TEMPDYN",
             max_uncommitted: attributes.number("MAXUMSGS"),
             max_handles: attributes.number("MAXHANDS"),
+            max_queue_size: attributes.number("MAXFSIZE") << 20,
+            max_log_size: attributes.number("MAXLOGSZ"),
         }
     }
 }

@@ -59,6 +59,8 @@ pub struct Queue {
     /// Pending and damaged messages, which nobody sees.
     hidden: BTreeSet<Slot>,
     pub depth: u64,
+    /// Of its messages' bodies.
+    pub bytes: u64,
     pub uncommitted: u64,
     pub damaged: u64,
     /// The end of the last record that made an older message deliverable, or defined the queue.
@@ -75,6 +77,7 @@ impl Queue {
             held: Line::default(),
             hidden: BTreeSet::new(),
             depth: 0,
+            bytes: 0,
             uncommitted: 0,
             damaged: 0,
             released_at: Position::default(),
@@ -109,6 +112,12 @@ impl Queue {
     /// Some message, whatever its status.
     pub fn any(&self) -> Option<Slot> {
         self.ready.order.first().or(self.held.order.first()).or(self.hidden.first().copied())
+    }
+
+    /// Every message, whatever its status.
+    pub fn slots(&self, messages: &Messages) -> Vec<Slot> {
+        let of = |line: &Line| line.after(Place(0), None, usize::MAX, messages);
+        [of(&self.ready), of(&self.held), self.hidden.iter().copied().collect()].concat()
     }
 
     pub fn has_held(&self) -> bool {

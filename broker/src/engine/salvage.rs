@@ -1,0 +1,183 @@
+//! Makes a sound state out of the records that a damaged log still has, and lists what is lost.
+//!
+//! Where it must choose, it keeps a message: an operator can discard a double, and cannot undo a loss.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keelmq_protocol::encoding;
+use keelmq_storage::{Extent, Position};
+
+use super::compaction::Subject;
+use super::state::{Chunk, Kept, Object, Slot, State, Status};
+use crate::journal::{Header, Id, Record, Standing};
+use crate::objects::{Attributes, Kind, Value};
+
+/// Ids are taken so far beyond the last one seen that no later record has them.
+const ID_LEAP: u64 = 1 << 40;
+
+#[derive(Default)]
+pub struct Salvage {
+    state: State,
+    unreadable: BTreeSet<Position>,
+    has_leapt: bool,
+    /// Whether records may be gone without a trace.
+    has_gaps: bool,
+    lost: BTreeSet<Id>,
+    /// For each queue whose definition is gone, the queue that takes its messages.
+    shelters: BTreeMap<Id, Object>,
+}
+
+impl Salvage {
+    /// Records may be missing from here on.
+    pub fn note_gap(&mut self) {
+        self.has_gaps = true;
+    }
+
+    /// `is_intact` is false for a record that is known only from a summary, or whose body is damaged.
+    pub fn replay(&mut self, extent: Extent, fields: &[u8], is_intact: bool) -> Result<(), String> {
+        let record = encoding::decode(fields).map_err(|error| error.to_string())?;
+        match &record {
+            Record::Message { state, .. } if !state.persistent => return Ok(()),
+            Record::Message { .. } | Record::Chunk { .. } if !is_intact => {
+                _ = self.unreadable.insert(extent.start())
+            }
+            Record::Remove { message }
+            | Record::BackOut { message }
+            | Record::Take { message, .. }
+            | Record::Move { message, .. }
+            | Record::Bind { message, .. } => {
+                self.infer_commit(*message)?;
+            }
+            _ => {}
+        }
+        self.state.apply(record, Kept::Log(extent))?;
+        self.state.became_ready.clear();
+        Ok(())
+    }
+
+    /// A put that somebody got was committed, although the record of that is gone.
+    fn infer_commit(&mut self, message: Id) -> Result<(), String> {
+        let pending = self
+            .state
+            .messages
+            .find(message)
+            .filter(|slot| self.state.messages[*slot].status == Status::Pending);
+        let Some(unit) = pending.map(|slot| self.state.messages.units[&slot]) else { return Ok(()) };
+        let first_sequence = self.fresh_ids(u32::MAX.into()).0;
+        self.state.apply(Record::Commit { unit, first_sequence, puts: 0 }, Kept::Memory(Default::default()))
+    }
+
+    fn fresh_ids(&mut self, count: u64) -> Id {
+        if !std::mem::replace(&mut self.has_leapt, true) {
+            self.state.take_ids(ID_LEAP);
+        }
+        self.state.take_ids(count)
+    }
+
+    pub fn message_count(&self) -> usize {
+        self.state.messages.len() - self.lost.len()
+    }
+
+    /// Ends the replay. Returns a line for each message that is lost or in doubt, and for each lost queue.
+    pub fn take_stock(&mut self) -> Vec<String> {
+        let mut lines = Vec::new();
+        let slots: Vec<Slot> =
+            self.state.queues.iter().flat_map(|(_, queue)| queue.slots(&self.state.messages)).collect();
+        for slot in slots {
+            let (entry, queue) = (&self.state.messages[slot], self.state.queue_of(slot).id);
+            let place = self
+                .state
+                .catalog
+                .get(queue)
+                .map_or_else(|| format!("queue number {}", queue.0), ToString::to_string);
+            if !self.is_readable(slot) {
+                lines.push(format!("Lost: message {} on {place}, whose body is damaged.", entry.message_id));
+                self.lost.insert(entry.id);
+            } else if entry.status == Status::Pending && self.has_gaps {
+                lines.push(format!(
+                    "Rolled back: message {} on {place}, whose commit, if it had one, is lost.",
+                    entry.message_id
+                ));
+            } else if !self.has_a_home(slot) && !self.shelters.contains_key(&queue) {
+                let (name, mut attributes) =
+                    (format!("RECOVERED.{}", queue.0), Attributes::defaults(Kind::LocalQueue));
+                attributes.set("MAXDEPTH", Value::Number(999_999_999));
+                lines.push(format!(
+                    "Moved: the messages of {place}, whose definition is lost, to QLOCAL({name})."
+                ));
+                let shelter = Object::new(self.fresh_ids(1), Kind::LocalQueue, name, attributes, None);
+                self.shelters.insert(queue, shelter);
+            }
+        }
+        lines
+    }
+
+    fn is_readable(&self, slot: Slot) -> bool {
+        let entry = &self.state.messages[slot];
+        let is_intact = |extent: Extent| !self.unreadable.contains(&extent.start());
+        let has_all_chunks = self.state.long_bodies.get(&entry.id).is_none_or(|body| {
+            let intact = body
+                .chunks
+                .values()
+                .filter(|chunk| matches!(chunk, Chunk::Logged(extent) if is_intact(*extent)));
+            Some(intact.map(Chunk::length).sum()) == body.length
+        });
+        entry.home.extent().is_some_and(is_intact) && has_all_chunks
+    }
+
+    /// An object whose `Delete` is lost has given its name to a newer one.
+    fn named(&self, id: Id) -> Option<&Object> {
+        let object = self.state.catalog.get(id)?;
+        self.state.catalog.find(object.kind.namespace(), &object.name).filter(|found| found.id == id)
+    }
+
+    fn has_a_home(&self, slot: Slot) -> bool {
+        let is_routed = matches!(self.state.messages.headers.get(&slot), Some(Header::Transit(_)));
+        self.named(self.state.queue_of(slot).id).is_some_and(|queue| is_routed || !queue.rules.transmits)
+    }
+
+    fn is_sound_link(&self, link: Id) -> bool {
+        let links = &self.state.links;
+        links.logged(link).is_some()
+            && self.named(links[link].channel).is_some()
+            && links.find(links[link].channel, "").is_some()
+    }
+
+    /// The records with which a new log begins.
+    pub fn first_records(&self) -> Vec<Record> {
+        [self.state.checkpoint()].into_iter().chain(self.shelters.values().map(Object::to_record)).collect()
+    }
+
+    /// What a new log needs in place of this record, if anything.
+    pub fn copy(&self, extent: Extent, fields: &[u8]) -> Option<Record> {
+        let record = encoding::decode(fields).ok()?;
+        Subject::of(&record).filter(|subject| self.state.extent_of(*subject) == Some(extent))?;
+        match self.state.brought_up_to_date(record) {
+            Record::Define { object, .. } if self.named(object).is_none() => None,
+            Record::Link { link, .. } if !self.is_sound_link(link) => None,
+            Record::Link { link, mut state } => {
+                // A sender that may have forgotten what it sent must stop, and ask its operator.
+                state.receiver = state.receiver.map(|known| if self.has_gaps { [0; 16] } else { known });
+                Some(Record::Link { link, state })
+            }
+            Record::Chunk { message, .. }
+                if self.lost.contains(&message) || self.state.messages.find(message).is_none() =>
+            {
+                None
+            }
+            Record::Message { state, .. } if self.lost.contains(&state.id) => None,
+            Record::Message { mut state, envelope } => {
+                let is_homeless = !self.has_a_home(self.state.messages.find(state.id)?);
+                if is_homeless {
+                    state.queue = self.shelters.get(&state.queue)?.id;
+                }
+                if matches!(state.standing, Standing::Bound { link, .. } if is_homeless || !self.is_sound_link(link))
+                {
+                    state.standing = Standing::Queued;
+                }
+                Some(Record::Message { state, envelope })
+            }
+            other => Some(other),
+        }
+    }
+}
