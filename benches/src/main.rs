@@ -1,5 +1,6 @@
 //! Measures keelmq beside Redis and the disk itself. `docs/performance.md` gives the method.
 
+mod depth;
 mod disk;
 mod keelmq;
 mod redis;
@@ -35,6 +36,8 @@ pub enum Workload {
     W5,
     /// W3 through a channel between two brokers, and again with 20 ms of round-trip delay
     W7,
+    /// 2,000,000 small messages, 10,000 queues and 5,000 connections, on keelmq alone
+    Depth,
     /// The flash sale, on keelmq alone
     Sale,
 }
@@ -106,6 +109,9 @@ async fn main() -> anyhow::Result<ExitCode> {
             runs.push([alone, near, far]);
         }
         report.channel(&runs);
+    }
+    if wanted(Workload::Depth) {
+        report.depth(&depth::measure(&binary, &args.scratch).await?);
     }
     if wanted(Workload::Sale) {
         let mut broker = BrokerProcess::start(&binary, &args.scratch, &[])?;

@@ -3,10 +3,12 @@
 use keelmq_harness::SaleReport;
 
 use crate::Workload;
+use crate::depth::Depth;
 use crate::disk::DiskRates;
 use crate::system::Backlog;
 
 const MAX_BACKLOG_MIB: f64 = 64.0;
+const MAX_DEPTH_MIB: f64 = 256.0;
 /// Messages a second, if each batch of 50 waited 20 ms for its confirmation.
 const STOP_AND_WAIT: f64 = 2500.0;
 
@@ -82,6 +84,40 @@ impl Report {
         let peak = keelmq.filled.peak.max(keelmq.restarted.peak);
         if peak > MAX_BACKLOG_MIB {
             self.missed.push(format!("W5 takes {peak:.0} MiB, and the target is {MAX_BACKLOG_MIB}"));
+        }
+    }
+
+    pub fn depth(&mut self, depth: &Depth) {
+        for (name, shallow, deep) in ["put", "get", "get by id"]
+            .into_iter()
+            .zip(depth.shallow)
+            .zip(depth.deep)
+            .map(|((name, shallow), deep)| (name, shallow, deep))
+        {
+            let ratio = deep.as_secs_f64() / shallow.as_secs_f64();
+            println!("Depth: {name} {shallow:.0?} on a shallow queue, {deep:.0?} on a deep one, {ratio:.2}x");
+            if ratio > 2.0 {
+                self.missed.push(format!("a {name} on a deep queue costs {ratio:.2}x, and the target is 2x"));
+            }
+        }
+        let [half, whole] = depth.restarts;
+        println!(
+            "       peak {:.0} MiB; restart {half:.2?} at half the depth, {whole:.2?} at all of it; {:.2?} with a 100 MB message",
+            depth.peak_mib, depth.restart_with_largest
+        );
+        println!(
+            "       a put and a get on each of 10,000 queues, by 5,000 connections: {:.2?}, peak {:.0} MiB",
+            depth.crowd, depth.crowd_mib
+        );
+        if depth.peak_mib > MAX_DEPTH_MIB {
+            self.missed.push(format!(
+                "the deep queue takes {:.0} MiB, and the target is {MAX_DEPTH_MIB}",
+                depth.peak_mib
+            ));
+        }
+        // Twice the depth in twice the time, with room for noise and for caches that no longer fit.
+        if whole > 3 * half {
+            self.missed.push("the time of a restart grows faster than the depth".to_owned());
         }
     }
 

@@ -170,6 +170,8 @@ pub struct LinkState {
     pub batch: u64,
     /// An administrator set the number, and the other end does not know yet.
     pub was_reset: bool,
+    /// In a receiver: the id of the last reset that it obeyed.
+    pub last_reset: u64,
     /// In a sender: the receiver that these numbers are about.
     pub receiver: Option<[u8; 16]>,
     /// In a sender: the last number given. Those after `number` are in doubt.
@@ -187,6 +189,7 @@ impl LinkState {
             number: 0,
             batch: 0,
             was_reset: false,
+            last_reset: 0,
             receiver: None,
             last_bound: 0,
             batches: VecDeque::new(),

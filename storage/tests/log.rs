@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use keelmq_storage::disk::{Disk, FakeDisk, Folder};
-use keelmq_storage::{Error, Extent, Log, NewLog, SegmentSize};
+use keelmq_storage::{Error, Extent, Harm, Inspector, Log, NewLog, SegmentSize};
 
 const NEW: NewLog = NewLog { segment_size: SegmentSize::MIN, identity: [7; 16], secret: 99 };
 const FIRST: &str = "0000000001.seg";
@@ -232,6 +232,42 @@ fn a_hollow_segment_keeps_its_records_and_gives_up_its_file_even_on_a_full_disk(
     assert_eq!(numbers(&open(&disk.synced_only()).unwrap().1), Vec::from_iter(0..50));
     disk.flip_bit("0000000002.hol", 40);
     assert!(matches!(open(&disk), Err(Error::Damaged { file, .. }) if file == "0000000002.hol"));
+}
+
+#[test]
+fn random_damage_never_gives_a_wrong_body_or_a_silent_gap() {
+    let (sound, mut random) = (several_segments(), fastrand::Rng::with_seed(8));
+    let (_, records) = open(&sound).unwrap();
+    for _ in 0..150 {
+        let disk = sound.synced_only();
+        for _ in 0..random.usize(1..4) {
+            // Headers and fields are few of the bytes, and most of the risk.
+            let near = records[random.usize(..records.len())].1.start();
+            let file = disk.open(&format!("{:010}.seg", near.segment())).unwrap();
+            let junk: Vec<u8> = (0..1 << random.u8(..13))
+                .map(|_| if near.offset().is_multiple_of(3) { 0 } else { random.u8(..) })
+                .collect();
+            file.write_at(&junk, (near.offset() + random.u32(..100) - 50).into()).unwrap();
+            _ = disk.remove(&format!("{:010}.sum", random.u32(1..8)));
+        }
+        let inspector = Inspector::open(Arc::new(disk.clone())).unwrap();
+        let (mut known, mut is_reported) = (0, false);
+        for findings in inspector.segments().map(|segment| inspector.inspect(segment)) {
+            is_reported |= findings.flaws.iter().any(|flaw| flaw.harm == Harm::Unknown);
+            for (extent, fields) in findings.summary.records() {
+                let number = u32::from_le_bytes(fields.try_into().unwrap());
+                assert!(findings.body(extent).is_none_or(|found| found == body(number, 60_000)));
+                known += 1;
+            }
+        }
+        assert!(known == 50 || is_reported, "the inspector lost a record in silence");
+        if let Ok((log, found)) = open(&disk) {
+            assert_eq!(numbers(&found), Vec::from_iter(0..50));
+            assert!(found.iter().all(|(number, extent)| {
+                read(&log, *extent).ok().is_none_or(|found| found == body(*number, 60_000))
+            }));
+        }
+    }
 }
 
 #[test]

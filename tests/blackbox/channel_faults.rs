@@ -172,6 +172,21 @@ async fn an_end_that_was_restored_stops_the_channel_with_both_positions_and_the_
     }
 }
 
+#[tokio::test]
+async fn a_reset_that_a_restored_sender_repeats_is_not_obeyed_twice() {
+    let mut pair = Pair::new("RESET CHANNEL(C)", "").await;
+    pair.put("Q", &["1", "2"]).await;
+    for (from, to) in [("log", "copy"), ("copy", "log")] {
+        assert!(pair.a.terminate().unwrap().success());
+        copy_log(&pair.a.data().join(from), &pair.a.data().join(to));
+        pair.a.start_again().unwrap();
+        pair.a.mqsc("START CHANNEL(C)").await.unwrap();
+        until(&pair.b, "lstseqno", 2).await;
+    }
+    assert_error(&until_status(&pair.a, "STOPPED").await, 9009, &["QMA was restored"]);
+    assert_eq!(bodies(&open(&pair.b, "Q").await).await, ["1", "2"]);
+}
+
 /// Both ends are at number 0, so only the receiver's identity shows that it forgot the first batch.
 #[tokio::test]
 async fn a_receiver_that_was_replaced_is_never_taken_for_the_old_one() {

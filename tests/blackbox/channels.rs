@@ -120,11 +120,18 @@ async fn a_channel_says_why_it_retries_tries_each_address_and_stops_when_its_tri
         .unwrap();
     assert_eq!(until_status(&pair.a, "STOPPED").await["shortrts"], 0);
 
-    // The relay listens on 127.0.0.1 alone.
+    // The first address refuses, since the relay listens on 127.0.0.1 alone. The second answers and hangs up.
     let port = pair.relay.address().rsplit(':').next().unwrap();
-    pair.a.mqsc(&format!("ALTER CHL(C) CHLTYPE(SDR) CONNAME('127.0.0.2({port}), 127.0.0.1({port})') SHORTRTY(9999)\nSTART CHL(C)")).await.unwrap();
+    pair.a.mqsc(&format!("ALTER CHL(C) CHLTYPE(SDR) CONNAME('127.0.0.2({port}), {}, 127.0.0.1({port})') SHORTRTY(9999)\nSTART CHL(C)", dead.address())).await.unwrap();
     assert_error(&until(&pair.a, "lastrc", 2540).await, 2540, &["QMB has no channel 'C'"]);
     assert_eq!(command(&admin(&pair.a).await, "PING CHANNEL(C)").await["reason"], 2540);
+    assert_eq!(
+        command(&admin(&pair.a).await, "DIS CHS(*) WHERE(CHLTYPE EQ SDR)").await["objects"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
     pair.b.mqsc("DEFINE CHANNEL(C) CHLTYPE(RCVR)").await.unwrap();
     until_status(&pair.a, "RUNNING").await;
     assert_eq!(

@@ -133,8 +133,11 @@ async fn nothing_overtakes_a_stuck_message_whatever_its_priority_or_a_restart() 
     until(&pair.a, "maxmsgl", 5).await;
     pair.put("Q", &["too long"]).await;
     until_status(&pair.b, "RETRYING").await;
+    pair.a.connect().await.unwrap().put("Q", Message::new("high").priority(9)).await.unwrap();
+    pair.b.mqsc("ALTER QL(Q) MSGDLVSQ(FIFO)").await.unwrap();
+    assert_eq!(bodies(&open(&pair.a, "QMB").await).await, ["too long", "high"]);
     pair.b.mqsc("ALTER CHL(C) CHLTYPE(RCVR) MAXMSGL(8)").await.unwrap();
-    assert_eq!(pair.arrived().await, ["behind it", "too long"]);
+    assert_eq!(pair.arrived().await, ["behind it", "too long", "high"]);
     until_status(&pair.b, "RUNNING").await;
 }
 
@@ -181,6 +184,36 @@ async fn a_receivers_full_disk_pauses_the_channel_and_makes_no_dead_letter() {
         got.ack().await.unwrap();
     }
     assert_eq!(status_of(&b.client, "C").await["deadmsgs"], 0);
+}
+
+#[tokio::test]
+async fn a_body_that_fills_the_receivers_disk_by_itself_is_not_sent_again_at_once() {
+    let limits = "ALTER QMGR MAXMSGL(20MB)";
+    let on_a = format!("{limits}\nALTER QL(QMB) MAXMSGL(20MB)\nALTER CHL(C) CHLTYPE(SDR) MAXMSGL(0)");
+    let pair = Pair::running(
+        &on_a,
+        &format!("{limits} MAXLOGSZ(5MB)\nALTER QL(Q) MAXMSGL(20MB)\nALTER CHL(C) CHLTYPE(RCVR) MAXMSGL(0)"),
+    )
+    .await;
+    pair.put("Q", &[&"k".repeat(10 << 20)]).await;
+    eventually("the receiver backs off", async || {
+        status(&pair.a).await["lasterr"].as_str().unwrap().contains("no room on its disk for message")
+    })
+    .await;
+    pair.b.mqsc("ALTER QMGR MAXLOGSZ(0)").await.unwrap();
+    assert_eq!(pair.arrived().await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_sender_with_a_full_disk_waits_and_makes_no_dead_letter() {
+    let pair =
+        Pair::new("DEF QL(DLQ)\nALTER QMGR DEADQ(DLQ)\nALTER CHL(C) CHLTYPE(SDR) MAXMSGL(3)", "").await;
+    put_all(&open(&pair.a, "Q").await, vec![vec![0; 3000]; 1000]).await;
+    pair.a.mqsc("ALTER QMGR MAXLOGSZ(1MB)\nSTART CHL(C)").await.unwrap();
+    assert_error(&until_status(&pair.a, "RETRYING").await, 2218, &["2056"]);
+    assert_eq!(figure(&pair.a, "DLQ", "curdepth").await, 0);
+    pair.a.mqsc("ALTER QMGR MAXLOGSZ(0)").await.unwrap();
+    until_figure(&pair.a, "DLQ", "curdepth", 1000).await;
 }
 
 #[tokio::test]

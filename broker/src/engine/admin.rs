@@ -264,6 +264,14 @@ impl Engine {
                 _ if attribute.role == Role::NoEffect && *value != attribute.default_value() => {
                     Some(format!("{name} is stored, and has no effect. {}", attribute.help))
                 }
+                (_, Value::Text(queue))
+                    if name == "DEADQ" && self.transmission_queue(qmgr, queue).is_ok() =>
+                {
+                    Some(format!(
+                        "DEADQ({}) is a transmission queue, and takes no dead letters.",
+                        in_mqsc(queue)
+                    ))
+                }
                 (Type::QueueName, Value::Text(queue)) if !queue.is_empty() => {
                     let missing = self.state.catalog.find(Namespace::Queue, queue).is_none();
                     missing

@@ -33,7 +33,7 @@ use crate::journal::{Id, LinkState, Record};
 /// How often a channel looks again at what holds it up.
 const RECHECK: Duration = Duration::from_millis(200);
 /// From the dialling to the settled handshake.
-const HANDSHAKE: Duration = Duration::from_secs(60);
+const HANDSHAKE: Duration = Duration::from_secs(20);
 
 /// What may have work to do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -292,7 +292,10 @@ impl Engine {
     /// Fences the link's old session, which may be a connection that only this end thinks is alive.
     fn take_over(&mut self, link: Id, line: &Line) {
         if let Some(old) = self.run(link).session.filter(|old| *old != line.id) {
-            let text = format!("A newer connection of the channel, with {}, has taken over.", line.address);
+            let text = format!(
+                "A newer connection of the channel, with {}, has taken over. If this repeats, two brokers have one name.",
+                line.address
+            );
             self.fail_session(old, Refusal::new(Reason::CONNECTION_BROKEN, text));
         }
         self.run(link).session = Some(line.id);
@@ -314,6 +317,9 @@ impl Engine {
             self.run(link).session.take_if(|session| *session == line.id);
         }
         let fault = match ending {
+            Ending::Broken(why) if why.reason == Reason::CONNECTION_BROKEN => {
+                Some(Refusal::new(why.reason, format!("{} The other end was {}.", why.text, line.address)))
+            }
             Ending::Fault(why) | Ending::Broken(why) => Some(why),
             Ending::Goodbye | Ending::PartnerLeft => None,
         };

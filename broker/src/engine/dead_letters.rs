@@ -51,12 +51,16 @@ impl Engine {
 
     fn usable_dead_letter_queue(&self, name: &str, length: u32, persistent: bool) -> Result<Id, Refusal> {
         let route = self.resolve(&name.into(), true)?;
-        if route.onward.is_some() {
+        if route.onward.is_some() || self.state.catalog[route.path.queue].rules.transmits {
             return Err(Refusal::new(
                 Reason::OBJECT_TYPE_ERROR,
-                format!("DEADQ({name}) is on another queue manager. Name a local queue."),
+                format!(
+                    "DEADQ({name}) leads to another queue manager. Name a local queue with USAGE(NORMAL)."
+                ),
             ));
         }
+        // Its header takes room, even where its body is logged already.
+        self.check_disk(persistent, 0)?;
         self.check_queue(&route, length.into(), persistent).map(|()| route.path.queue)
     }
 
@@ -134,6 +138,7 @@ impl Engine {
         };
         let route = self.resolve(address, administers)?;
         self.check_queue(&route, self.state.body_length(slot).into(), persistent)?;
+        self.check_disk(persistent, 0)?;
         if !dry_run {
             let Route { path, onward } = route;
             self.move_message(

@@ -47,6 +47,7 @@ fn records_keep_their_bytes() {
             number: 6,
             batch: 7,
             was_reset: true,
+            last_reset: 12,
             receiver: Some([9; 16]),
             last_bound: 8,
             batches: [(10, 11)].into(),

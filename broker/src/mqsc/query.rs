@@ -33,12 +33,20 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
         .iter()
         .map(|word| word.no_value().and(find(&word.keyword)).map(|found| found.name))
         .collect::<Result<Vec<_>, _>>()?;
-    for word in ["TYPE", "CHLTYPE"]
+    let given = ["TYPE", "CHLTYPE"]
         .into_iter()
         .filter_map(|keyword| options.get(keyword))
-        .filter(|word| word.values.is_some())
+        .filter(|word| word.values.is_some());
+    let mut types = given.map(Word::value).collect::<Result<Vec<_>, _>>()?;
+    let mut condition = options.get("WHERE");
+    if let Some([name, operator, value]) = condition.and_then(|word| word.values.as_deref())
+        && ["TYPE", "CHLTYPE"].contains(&name.text.as_str())
+        && operator.text == "EQ"
     {
-        let value = word.value()?;
+        types.push(value);
+        condition = None;
+    }
+    for value in types {
         let meant = look_up(SUBJECTS, &value.text);
         match kinds.iter().find(|kind| kind.keyword() == value.text || meant == Some(Subject::Object(**kind)))
         {
@@ -53,7 +61,7 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
             }
         }
     }
-    let filter = options.get("WHERE").map(|word| match word.values.as_deref() {
+    let filter = condition.map(|word| match word.values.as_deref() {
         Some([name, operator, value]) => filter(find(name)?, operator, value),
         _ => Err(Fault::new(
             word.keyword.at,

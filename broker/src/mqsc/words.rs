@@ -21,9 +21,10 @@ impl Fault {
             (strsim::damerau_levenshtein(typed, valid), -(strsim::jaro_winkler(typed, valid) * 1e3) as i32)
         };
         // A word that is far from all is no slip of the finger, and a suggestion would mislead.
-        let nearest = valid.into_iter().min_by_key(distance).filter(|valid| {
-            2 * distance(valid).0 <= typed.len().max(valid.len()) || valid.starts_with(typed)
-        });
+        let nearest =
+            valid.into_iter().filter(|valid| *valid != typed).min_by_key(distance).filter(|valid| {
+                2 * distance(valid).0 <= typed.len().max(valid.len()) || valid.starts_with(typed)
+            });
         let nearest = nearest.map(|word| format!(" The nearest valid word is {word}."));
         Self::new(word.at, format!("{} is not {what}.{}", Quoted(&word.text), nearest.unwrap_or_default()))
     }

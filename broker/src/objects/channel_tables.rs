@@ -32,6 +32,7 @@ use shared::*;
 pub const SENDING: &[Attribute] = &[
     DESCR, TRPTYPE, CONNAME, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, SHORTRTY, SHORTTMR, LONGRTY, LONGTMR,
     row("XMITQ", QueueName, "", "The transmission queue that it empties."),
+    row("CONVERT", YES_NO, "NO", "A body is never converted.").role(Role::NoEffect),
     row("BATCHINT", Number(0, MANY), "0", "Milliseconds for which a batch stays open for more messages."),
     row("BATCHLIM", Number(0, 999_999), "5000", "A batch ends with the message that takes it to so many KB. 0 is no limit."),
     row("DISCINT", Number(0, 999_999), "6000", "Seconds of idleness after which it hangs up, until a message comes. 0 is never. It never hangs up on a requester."),
@@ -49,6 +50,7 @@ pub const RQSTR: &[Attribute] = &[
 pub const SVRCONN: &[Attribute] = &[
     DESCR, TRPTYPE,
     row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body that its clients put or get, or 0 for the queue manager's. Past it, 2010."),
+    row("SHARECNV", Number(0, MANY), "10", "The clones of one client share its connection without limit.").role(Role::NoEffect),
     row("MAXINST", Number(0, MANY), "999999999", "The most clients at once. Past it, 2537."),
     row("HBINT", Number(0, 999_999), "300", "The most seconds between heartbeats that a client is granted. 0 leaves it to the client."),
 ];
@@ -58,6 +60,7 @@ pub const LISTENER: &[Attribute] = &[
     DESCR, TRPTYPE,
     row("PORT", Number(0, 65535), "1414", "The port. 0 takes a free one, which DISPLAY LSSTATUS shows."),
     row("IPADDR", Text(255), "", "The address or host name. Blank is every IPv4 address of the machine."),
+    row("BACKLOG", Number(0, MANY), "0", "Up to 4,096 calls always wait to be accepted.").role(Role::NoEffect),
     row("CONTROL", Choice(&["MANUAL", "QMGR", "STARTONLY"]), "MANUAL", "QMGR and STARTONLY start it with the broker."),
 ];
 

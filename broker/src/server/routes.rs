@@ -74,12 +74,6 @@ pub async fn ask(
 ) -> Result<Vec<RouteStep>, Refusal> {
     let id = fastrand::u64(..);
     let question = ChannelFrame::Trace { id, address, hops };
-    let unanswered = |why: &str| {
-        Refusal::new(
-            Reason::HOST_NOT_AVAILABLE,
-            format!("The other end of the channel {why}. Check CONNAME, the network and that broker's log."),
-        )
-    };
     let asking = async {
         match onward {
             Onward::Session(session) => {
@@ -89,17 +83,14 @@ pub async fn ask(
                 answer.await.map_err(|_| unanswered("did not answer"))
             }
             Onward::Call { addresses, join } => {
-                let (mut wire, mut outbound) =
-                    (Wire::new(channel::connect(&addresses).await?.0), Outbound::default());
-                [*join, question].iter().for_each(|frame| outbound.push(0, frame, Bytes::new()));
-                wire.writing.write_all_buf(&mut outbound).await.map_err(|_| unanswered("hung up"))?;
-                match wire.next_frame(MAX_FRAME).await {
-                    Ok(Some(Piece::Whole { frame: ChannelFrame::Traced { steps, .. }, .. })) => Ok(steps),
-                    Ok(Some(Piece::Whole { frame: ChannelFrame::Refused { refusal }, .. })) => {
-                        Err(refusal.tamed())
+                let mut answer = Err(unanswered("has no address"));
+                for address in addresses.chunks(1) {
+                    answer = call(address, [&join, &question]).await;
+                    if !answer.as_ref().is_err_and(|why| why.reason == Reason::HOST_NOT_AVAILABLE) {
+                        break;
                     }
-                    _ => Err(unanswered("hung up, or is not keelmq")),
                 }
+                answer
             }
         }
     };
@@ -113,6 +104,23 @@ pub async fn ask(
         ..step
     };
     Ok(answer.map_err(|_| unanswered("did not answer in time"))??.into_iter().map(tamed).collect())
+}
+
+fn unanswered(why: &str) -> Refusal {
+    let text =
+        format!("The other end of the channel {why}. Check CONNAME, the network and that broker's log.");
+    Refusal::new(Reason::HOST_NOT_AVAILABLE, text)
+}
+
+async fn call(address: &[(String, u16)], frames: [&ChannelFrame; 2]) -> Result<Vec<RouteStep>, Refusal> {
+    let (mut wire, mut outbound) = (Wire::new(channel::connect(address).await?.0), Outbound::default());
+    frames.into_iter().for_each(|frame| outbound.push(0, frame, Bytes::new()));
+    wire.writing.write_all_buf(&mut outbound).await.map_err(|_| unanswered("hung up"))?;
+    match wire.next_frame(MAX_FRAME).await {
+        Ok(Some(Piece::Whole { frame: ChannelFrame::Traced { steps, .. }, .. })) => Ok(steps),
+        Ok(Some(Piece::Whole { frame: ChannelFrame::Refused { refusal }, .. })) => Err(refusal.tamed()),
+        _ => Err(unanswered("hung up, or is not keelmq")),
+    }
 }
 
 async fn follow(

@@ -76,10 +76,13 @@ impl Engine {
         let own = self.own_link(channel);
         self.check_nothing_in_doubt(channel)?;
         self.end_sessions_for_command(channel)?;
+        // The id lets a receiver tell this reset from one that a restored sender repeats.
+        let id = self.random.u64(1..);
         let links: Vec<Id> = self.state.links.of(channel).collect();
         for &link in links.iter().filter(|link| links.len() == 1 || **link != own) {
             self.change_link(link, |state| {
-                (state.number, state.last_bound, state.batch, state.was_reset) = (next - 1, next - 1, 0, true)
+                (state.number, state.last_bound, state.batch, state.was_reset) =
+                    (next - 1, next - 1, id, true)
             });
         }
         Ok(())

@@ -15,6 +15,10 @@ const FIRST_WAIT: Duration = Duration::from_millis(20);
 /// Even a timer of 0 waits so long, so that a dead partner is not called in a tight loop.
 const SHORTEST_TIMER: Duration = Duration::from_millis(100);
 
+/// The tries start afresh after a session that delivered, or lasted so long. Two senders of one name,
+/// which fence each other, thus back off.
+const STEADY: Duration = Duration::from_secs(2);
+
 /// A call for the driver to make. Its session's frames wait in that connection's mailbox.
 #[derive(Debug)]
 pub struct Dial {
@@ -40,6 +44,8 @@ pub(super) enum Next {
 pub(super) struct Dialling {
     pub next: Next,
     wait: Duration,
+    /// Calls that ended before the handshake did. Each moves the next on to another address.
+    duds: usize,
     pub short_tries: u64,
     pub long_tries: u64,
 }
@@ -90,7 +96,7 @@ impl Engine {
         let next = self.run(link).dialling.next;
         let object = &self.state.catalog[channel];
         let conname = object.attributes.text("CONNAME").to_owned();
-        let Some(addresses) =
+        let Some(mut addresses) =
             parse_addresses(&conname).filter(|_| self.state.links[link].wish == Wish::Started)
         else {
             return;
@@ -104,6 +110,8 @@ impl Engine {
         }
         match self.role_of(channel) {
             Ok(role) => {
+                let turn = self.run(link).dialling.duds % addresses.len();
+                addresses.rotate_left(turn);
                 let connection = self.begin_session(channel, true, conname, role);
                 self.channels.dials.push(Dial { connection, addresses });
             }
@@ -146,6 +154,13 @@ impl Engine {
 
     pub(super) fn plan_next_call(&mut self, line: &Line, fault: Option<&Refusal>) {
         let (link, sends) = (self.own_link(line.channel), self.state.catalog[line.channel].kind.sends());
+        let has_lasted = self.now.uptime >= line.began + STEADY;
+        let dialling = &mut self.run(link).dialling;
+        match line.theirs {
+            Some(_) if has_lasted && (line.dialled || sends) => *dialling = Dialling::default(),
+            Some(_) => {}
+            None => dialling.duds += usize::from(line.dialled),
+        }
         self.run(link).dialling.next = match fault.map(|why| why.reason) {
             Some(Reason::SEQUENCE_MISMATCH) if sends => Next::Never,
             None if sends => Next::WhenFed,
@@ -165,13 +180,8 @@ impl Engine {
         }
     }
 
-    /// A session is under way, so the tries start afresh.
     pub(super) fn note_running(&mut self, line: &Line) {
-        let (link, partner) =
-            (self.own_link(line.channel), line.theirs.as_ref().map_or("", |(name, _)| name));
-        if line.dialled || self.state.catalog[line.channel].kind.sends() {
-            self.run(link).dialling = Dialling::default();
-        }
+        let partner = line.theirs.as_ref().map_or("", |(name, _)| name);
         self.run(line.link).tally.meet(partner, &line.address);
         self.notice(
             false,

@@ -23,6 +23,8 @@ const MAX_PARTNERS: usize = 1000;
 /// The highest BATCHSZ.
 const MAX_BATCH: u32 = 9999;
 const MAX_USER: usize = 256;
+/// The first and the longest wait before a body that filled the disk is asked for again.
+const DISK_WAIT: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(120);
 
 /// A message without its body.
 #[derive(Debug)]
@@ -57,12 +59,14 @@ struct OpenBatch {
 #[derive(Debug, Default)]
 pub(super) struct Receiver {
     open: OpenBatch,
-    long: Option<LongArrival>,
+    long: Option<Box<LongArrival>>,
     /// The message that it halted at.
-    halted_at: Option<Arrival>,
+    halted_at: Option<Box<Arrival>>,
     is_discarding: bool,
     /// The message that is using up MRRTY, and since when.
     retrying: Option<(MessageId, Duration)>,
+    /// After a long body filled the disk by itself: the wait that follows, and when that ends.
+    outgrew_disk: Option<(MessageId, Duration, Duration)>,
 }
 
 impl Receiver {
@@ -129,9 +133,12 @@ impl Engine {
             Piece::Whole { frame: ChannelFrame::Reset { number, batch }, .. }
                 if receiver.open.count == 0 && number < u64::MAX / 2 =>
             {
-                self.change_link(line.link, |state| {
-                    (state.number, state.batch, state.was_reset) = (number, batch, false)
-                });
+                if self.state.links[line.link].last_reset != batch {
+                    self.change_link(line.link, |state| {
+                        (state.number, state.batch, state.was_reset, state.last_reset) =
+                            (number, batch, false, batch)
+                    });
+                }
                 self.say_position(line);
             }
             Piece::Whole { frame, body, .. } => {
@@ -147,8 +154,12 @@ impl Engine {
                         self.take_message(line, receiver, arrival, Body::Inline(Bytes::new()))
                     }
                     _ => {
-                        receiver.long =
-                            Some(LongArrival { arrival, id: self.state.take_ids(1), received: 0, chunks: 0 })
+                        receiver.long = Some(Box::new(LongArrival {
+                            arrival,
+                            id: self.state.take_ids(1),
+                            received: 0,
+                            chunks: 0,
+                        }))
                     }
                 }
             }
@@ -199,6 +210,11 @@ impl Engine {
         long.chunks += 1;
         if let Err(refusal) = self.check_disk(long.arrival.stamp.persistent, part.len() as u64) {
             self.state.drop_long_body(long.id);
+            // Dropping the chunks makes room, which the same body would fill again at once.
+            let wait = receiver
+                .outgrew_disk
+                .map_or(*DISK_WAIT.start(), |(_, wait, _)| (2 * wait).min(*DISK_WAIT.end()));
+            receiver.outgrew_disk = Some((long.arrival.stamp.id, wait, self.now.uptime + wait));
             return self.halt(line, receiver, long.arrival, Obstacle { paused: true, refusal });
         }
         self.keep(
@@ -240,6 +256,7 @@ impl Engine {
             }
         };
         let Arrival { number, batch, stamp, descriptor, length, .. } = arrival;
+        (receiver.retrying, receiver.outgrew_disk) = (None, None);
         receiver.open.count += 1;
         receiver.open.bytes += u64::from(length);
         let Some((queue, header, persistent)) = stored else { return };
@@ -267,6 +284,20 @@ impl Engine {
         let (persistent, length) = (arrival.stamp.persistent, arrival.length);
         if let Err(refusal) = self.check_disk(persistent, length.into()) {
             return Verdict::Halt(Obstacle { paused: true, refusal });
+        }
+        if receiver
+            .outgrew_disk
+            .is_some_and(|(id, _, until)| id == arrival.stamp.id && self.now.uptime < until)
+        {
+            let text = format!(
+                "{} has no room on its disk for message {}, of {length} bytes. Free some space there.",
+                self.qmgr().name,
+                arrival.stamp.id
+            );
+            return Verdict::Halt(Obstacle {
+                paused: true,
+                refusal: Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text),
+            });
         }
         let (why, target) = match self.try_to_place(line, arrival) {
             Ok(store) => return store,
@@ -360,7 +391,8 @@ impl Engine {
         self.commit_batch(line, receiver);
         self.note_error(line.link, &obstacle.refusal);
         self.say(line, ChannelFrame::Halt { obstacle: obstacle.clone() });
-        (receiver.halted_at, receiver.is_discarding, line.obstacle) = (Some(arrival), true, Some(obstacle));
+        (receiver.halted_at, receiver.is_discarding, line.obstacle) =
+            (Some(Box::new(arrival)), true, Some(obstacle));
     }
 
     /// Tries the message that it halted at, without its body, and tells the sender once that would pass.

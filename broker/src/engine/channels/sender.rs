@@ -22,6 +22,9 @@ const WINDOW_BATCHES: usize = 1024;
 const MESSAGE_OVERHEAD: u64 = 1024;
 /// After a halt the window starts this small and doubles, since the target may soon be full again.
 const SMALLEST_WINDOW: u64 = 64 << 10;
+/// A sender makes so many dead letters in one go, and none while so much waits for the disk.
+const TURNED_AWAY_AT_ONCE: u32 = 256;
+const TURNED_AWAY_BYTES: usize = 128 << 10;
 /// How long STOP waits for what is in flight.
 const QUIESCE: Duration = Duration::from_secs(10);
 
@@ -101,9 +104,10 @@ impl Engine {
             (ChannelFrame::Position { identity, number, batch, was_reset }, Phase::AwaitingPosition) => {
                 let ours = &self.state.links[line.link];
                 if ours.was_reset || (was_reset && number == ours.number && ours.in_doubt() == 0) {
-                    let (number, batch) = (ours.number, self.random.u64(1..));
-                    // Until the receiver's answer is logged, the next handshake must repeat this.
-                    self.change_link(line.link, |state| state.was_reset = true);
+                    let (number, batch) =
+                        (ours.number, if ours.was_reset { ours.batch } else { self.random.u64(1..) });
+                    // Until the receiver's answer is logged, the next handshake must repeat this very reset.
+                    self.change_link(line.link, |state| (state.was_reset, state.batch) = (true, batch));
                     self.say_when_synced(line, ChannelFrame::Reset { number, batch });
                     sender.phase = Phase::Resetting(batch);
                     return Ok(());
@@ -112,7 +116,8 @@ impl Engine {
             }
             (ChannelFrame::Position { identity, number, batch, .. }, Phase::Resetting(asked)) => {
                 if (number, batch) != (self.state.links[line.link].number, asked) {
-                    return Err(breach("a wrong answer to a reset"));
+                    // The receiver obeyed this reset before, and has moved on: this end was restored.
+                    return Err(Ending::Fault(self.mismatch(line, number, false)));
                 }
                 self.change_link(line.link, |state| {
                     (state.was_reset, state.batch, state.receiver) = (false, batch, Some(identity))
@@ -233,6 +238,7 @@ impl Engine {
         (sender.window_used, sender.window) =
             (sender.window_used - cost, WINDOW_BYTES.min(sender.window + cost));
         sender.last_active = self.now.uptime;
+        self.run(line.link).dialling = Default::default();
         let transit = sender.ended.pop_front().map(|ended| self.now.uptime.saturating_sub(ended));
         self.run(line.link).tally.count_batch(count, bytes, transit);
         Ok(())
@@ -311,6 +317,7 @@ impl Engine {
         let batch_bytes = Some(self.state.catalog[line.channel].attributes.number("BATCHLIM") << 10)
             .filter(|limit| *limit > 0);
         self.check_gets_allowed(Path::to(sender.queue))?;
+        let mut turned_away = 0;
         while sender.has_room() {
             let Some(slot) = self.first_ready(sender.queue, &Selector::default()) else { break };
             let is_unreadable = self.channels.unreadable.contains(&self.state.messages[slot].id);
@@ -320,11 +327,19 @@ impl Engine {
                 if !sender.in_flight.is_empty() {
                     break;
                 }
-                if is_unreadable {
-                    self.pass_over_unreadable(line, slot)?
-                } else {
-                    self.turn_away_too_big(line, slot, terms)?
+                // These take none of the window, so they need a bound of their own.
+                turned_away += 1;
+                if turned_away > TURNED_AWAY_AT_ONCE || self.tail.waiting() > TURNED_AWAY_BYTES {
+                    self.set_alarm(Actor::Session(line.id), self.now.uptime + Duration::from_millis(1));
+                    self.flush();
+                    break;
                 }
+                let passed = if is_unreadable {
+                    self.pass_over_unreadable(line, slot)
+                } else {
+                    self.turn_away_too_big(line, slot, terms)
+                };
+                passed.inspect_err(|_| self.keep_in_front(slot))?;
                 continue;
             }
             self.send_message(line, sender, slot, terms);
@@ -336,6 +351,18 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// A message that stays must not be overtaken by a later one of higher priority.
+    fn keep_in_front(&mut self, slot: Slot) {
+        let entry = &self.state.messages[slot];
+        if !entry.place.is_in_front() {
+            let (message, persistent, queue) =
+                (entry.id, entry.is_persistent(), self.state.queue_of(slot).id);
+            let (place, header) =
+                (Place::in_front(self.state.take_ids(1).0), self.state.messages.headers.get(&slot).cloned());
+            self.record(Record::Move { message, queue, place, header }, persistent);
+        }
     }
 
     fn send_message(&mut self, line: &mut Line, sender: &mut Sender, slot: Slot, terms: Terms) {

@@ -125,6 +125,7 @@ impl Engine {
             .filter(|_| status == "RETRYING" && session.is_none())
             .or(tally.last_error.as_ref());
         let address = Some(tally.address.as_str())
+            .filter(|_| session.is_some() || channel.attributes.text("CONNAME").is_empty())
             .filter(|address| !address.is_empty())
             .unwrap_or(channel.attributes.text("CONNAME"));
         let partner = if state.partner.is_empty() { &tally.partner } else { &state.partner };
