@@ -45,8 +45,10 @@ impl Drop for Stall<'_> {
 #[tokio::test]
 async fn no_answer_or_delivery_leaves_before_its_sync() {
     let disk = FakeDisk::default();
-    let Faulty { client, broker: _broker, _folder } =
+    let Faulty { client: admin, broker, _folder } =
         start(&disk, "DEF QL(Q)\nDEF QL(OLD)\nDEF QL(LIGHT)").await;
+    // A command holds up the later requests of its own connection.
+    let client = keelmq_client::connect(broker.address()).await.unwrap();
     let [queue, old, light] =
         [client.queue("Q").await, client.queue("OLD").await, client.queue("LIGHT").await].map(Result::unwrap);
     put_all(&old, ["to ack", "to back out"]).await;
@@ -66,14 +68,14 @@ async fn no_answer_or_delivery_leaves_before_its_sync() {
         ("backout", to_back_out.backout().boxed()),
         ("delivery after a backout", take(&old).map(|_| Ok(())).boxed()),
         ("browse", bodies(&queue).map(|_| Ok(())).boxed()),
-        ("display", client.mqsc("DISPLAY QLOCAL(Q)").map(|output| output.map(drop)).boxed()),
+        ("display", admin.mqsc("DISPLAY QLOCAL(Q)").map(|output| output.map(drop)).boxed()),
     ];
     for _ in 0..20 {
         for (name, call) in &mut calls {
             assert!(call.now_or_never().is_none(), "the {name} was answered before its sync");
         }
         // The broker has handled all of the above once it answers these, which need no disk.
-        light.put(Message::new("x").non_persistent()).await.unwrap();
+        tokio::time::timeout(PATIENCE, light.put(Message::new("x").non_persistent())).await.unwrap().unwrap();
         take(&light).await.ack().await.unwrap();
     }
     drop(stall);
