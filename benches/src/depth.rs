@@ -33,7 +33,9 @@ pub async fn measure(binary: &Path, scratch: &Path) -> anyhow::Result<Depth> {
     let mut broker = BrokerProcess::start(binary, scratch, &[])?;
     broker.mqsc("DEFINE QLOCAL(Q) MAXDEPTH(999999999)").await?;
     let queue = open(&broker).await?;
-    let ids = put_samples(&queue, 2 * SAMPLES).await?;
+    // Concurrent puts are stored in the order of their ids. Plain gets take the first half.
+    let mut ids = put_samples(&queue, 2 * SAMPLES).await?;
+    ids.sort();
     let shallow = costs(&queue, &ids[SAMPLES..]).await?;
 
     // The messages to get by id lie all through the backlog, and are read from disk.
