@@ -82,6 +82,16 @@ enum Role {
     Receiver(Receiver),
 }
 
+impl Role {
+    /// Whether the handshake is over.
+    fn is_settled(&self, line: &Line) -> bool {
+        match self {
+            Self::Sender(sender) => sender.is_settled(),
+            Self::Receiver(_) => line.theirs.is_some(),
+        }
+    }
+}
+
 /// What both roles know of their connection.
 #[derive(Debug)]
 struct Line {
@@ -232,11 +242,7 @@ impl Engine {
     }
 
     fn advance_session(&mut self, Session { line, role }: &mut Session) -> Result<(), Ending> {
-        let is_settled = match role {
-            Role::Sender(sender) => sender.is_settled(),
-            Role::Receiver(_) => line.theirs.is_some(),
-        };
-        if !is_settled {
+        if !role.is_settled(line) {
             if self.now.uptime >= line.began + HANDSHAKE {
                 let text = format!(
                     "The handshake with {} did not end within {HANDSHAKE:?}. Check the network and the other broker.",

@@ -204,10 +204,7 @@ fn status(channel: &Object, wish: Wish, next: Next, session: Option<&Session>) -
             _ => "INACTIVE",
         };
     };
-    let is_settled = match role {
-        Role::Sender(sender) => sender.is_settled(),
-        Role::Receiver(_) => line.theirs.is_some(),
-    };
+    let is_settled = role.is_settled(line);
     match line.obstacle.as_ref().or(line.their_obstacle.as_ref()) {
         _ if !is_settled && matches!(next, Next::At(_)) => "RETRYING",
         _ if !is_settled => "BINDING",
