@@ -81,9 +81,13 @@ pub fn main() -> ExitCode {
 }
 
 fn complain(error: &anyhow::Error) {
+    remark(format_args!("{error:#}"));
+}
+
+fn remark(text: impl std::fmt::Display) {
     use std::io::Write;
     // With standard error closed too, the exit status is all that is left.
-    _ = writeln!(std::io::stderr(), "keelmq: {error:#}");
+    _ = writeln!(std::io::stderr(), "keelmq: {text}");
 }
 
 /// The connection gets a thread of its own, so that heartbeats go on while the terminal or a pipe blocks.

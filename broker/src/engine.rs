@@ -12,14 +12,17 @@ mod channels;
 mod compaction;
 mod connection;
 mod dead_letters;
+mod dedup;
 mod dispatch;
 mod handles;
+mod logging;
 mod output;
 mod put;
 mod readers;
 mod recovery;
 mod routing;
 mod salvage;
+mod sessions;
 mod space;
 mod state;
 mod units;
@@ -36,16 +39,16 @@ use connection::Connection;
 pub use connection::{ConnectionId, Parting, Peer};
 use foldhash::HashMap;
 use handles::Activity;
-use keelmq_protocol::{Piece, Reason, Refusal, Request, Response, encoding};
+use keelmq_protocol::{Piece, Reason, Refusal, Request, Response};
 use keelmq_storage::{Frame, Position, Tail};
 use output::Gate;
 pub use output::{Outgoing, Output, Purpose, Source};
 pub use recovery::{Origin, Recovery};
 pub use salvage::Salvage;
-use state::{Kept, State};
+use state::State;
 pub use state::{Object, in_mqsc};
 
-use crate::journal::{Id, Record};
+use crate::journal::Id;
 
 /// Records that nobody waits for are written once they take this much.
 const WRITE_BEHIND: usize = 256 << 10;
@@ -80,7 +83,9 @@ pub struct Notice {
 pub struct Engine {
     state: State,
     tail: Tail,
+    pen: logging::Pen,
     gate: Gate,
+    attendances: sessions::Attendances,
     now: Now,
     connections: HashMap<ConnectionId, Connection>,
     last_connection: u64,
@@ -128,7 +133,7 @@ impl Engine {
             Piece::Start { number, frame, length } => {
                 let call = self.begin(connection, number, &frame)?;
                 let result = self.start_long_put(call, frame, length);
-                self.answer(call, result.map(|()| None));
+                self.answer(call, result);
             }
             Piece::Part(part) => self.continue_long_put(connection, part),
         }
@@ -143,11 +148,11 @@ impl Engine {
         number: u64,
         request: &Request,
     ) -> Result<Call, Refusal> {
-        let last = &mut self.connection(connection).last_number;
+        let Connection { last_number: last, fenced, .. } = self.connection(connection);
+        fenced.clone().map_or(Ok(()), Err)?;
         let needs_number = matches!(
             request,
-            Request::Open { .. }
-                | Request::Put { .. }
+            Request::Put { .. }
                 | Request::Get { .. }
                 | Request::Consume { .. }
                 | Request::Browse { .. }
@@ -168,9 +173,11 @@ impl Engine {
     fn carry_out(&mut self, call: Call, request: Request, body: Bytes) -> Result<Option<Response>, Refusal> {
         let connection = call.connection;
         match request {
-            Request::Open { handle, address, dynamic_name, producer } => {
-                let name = self.open(connection, handle, &address, dynamic_name.as_deref(), producer)?;
-                return Ok(Some(Response::Opened { name }));
+            Request::Ack { .. } | Request::Commit { .. } if self.was_done(call)? => {}
+            Request::Open { handle, address, dynamic_name, producer, last_stored } => {
+                let opened =
+                    self.open(connection, handle, &address, dynamic_name.as_deref(), producer, last_stored);
+                return opened.inspect_err(|why| self.keep_refusal(call, handle, why)).map(Some);
             }
             Request::Get { handle, selector, wait_ms } => {
                 return self.get(call, handle, selector, wait_ms).map(|()| None);
@@ -188,7 +195,7 @@ impl Engine {
             }
             Request::Close { handle } => self.close(connection, handle)?,
             Request::Put { target, unit, options, descriptor } => {
-                self.put(call, put::Put { target, unit, options, descriptor }, body)?
+                return self.put(call, put::Put { target, unit, options, descriptor }, body).map(Some);
             }
             Request::Credit { consumer, messages, bytes } => {
                 self.add_credit(Call { connection, number: consumer }, messages, bytes)
@@ -196,14 +203,15 @@ impl Engine {
             Request::Cancel { request, seen_through } => {
                 self.cancel(Call { connection, number: request }, seen_through)
             }
-            Request::Ack { delivery, unit } => self.acknowledge(connection, delivery, unit)?,
+            Request::Ack { delivery, unit } => self.acknowledge(call, delivery, unit)?,
             Request::Return { delivery, counted } => self.give_back(connection, delivery, counted)?,
-            Request::Commit { unit, operations } => self.commit(connection, unit, operations)?,
+            Request::Commit { unit, operations } => self.commit(call, unit, operations)?,
             Request::Rollback { unit } => self.roll_back(connection, unit, true),
             Request::HoldLog {} => {
                 return self.hold_log(connection).map(|log| Some(Response::LogHeld { log }));
             }
             Request::ReleaseLog {} => self.release_log(connection)?,
+            Request::Settled { below } => self.settle_below(connection, below),
             Request::Heartbeat {} => {}
             Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } | Request::Route { .. } => {
                 return Err(Refusal::new(Reason::PROTOCOL_ERROR, "This request has no place here."));
@@ -242,31 +250,11 @@ impl Engine {
         self.reply(call, self.tail.end(), response, body);
     }
 
-    /// Logs a record and applies it. The current request's answer then waits for it.
-    fn log(&mut self, record: Record, body: Bytes) {
-        self.log_behind(record, body);
-        self.depends_on = self.tail.end();
-        self.gate.want(self.depends_on);
-    }
-
-    /// Logs and applies a record that matters only once a later one is synced.
-    fn log_behind(&mut self, record: Record, body: Bytes) {
-        let extent = self.tail.append(|fields| encoding::encode(&record, fields), body);
-        self.state.apply(record, Kept::Log(extent)).expect("the engine's own records apply");
-    }
-
-    /// Applies a record that concerns nothing that survives a restart.
-    fn apply_unlogged(&mut self, record: Record, body: Bytes) {
-        self.state.apply(record, Kept::Memory(body)).expect("the engine's own records apply");
-    }
-
-    fn record(&mut self, record: Record, durable: bool) {
-        if durable { self.log(record, Bytes::new()) } else { self.apply_unlogged(record, Bytes::new()) }
-    }
-
     /// Ends the waits that are over, and discards the messages that have expired.
     pub fn tick(&mut self) {
         self.ring_channel_alarms();
+        self.end_old_sessions();
+        self.forget_old_claims();
         while let Some(&(_, call)) =
             self.deadlines.first().filter(|(deadline, _)| *deadline <= self.now.uptime)
         {
@@ -284,8 +272,9 @@ impl Engine {
     /// The uptime at which [`Self::tick`] next has work.
     pub fn next_tick(&self) -> Option<Duration> {
         let until = |time: u64| Duration::from_micros(time.saturating_sub(self.now.wall));
-        let expiry =
-            self.state.expiring.first().map(|(time, _)| self.now.uptime.saturating_add(until(*time)));
+        let by_wall_clock =
+            [&self.state.expiring, &self.state.claims.lapsing].into_iter().filter_map(BTreeSet::first);
+        let expiry = by_wall_clock.map(|(time, _)| self.now.uptime.saturating_add(until(*time)));
         self.deadlines
             .first()
             .map(|(deadline, _)| *deadline)
@@ -302,11 +291,6 @@ impl Engine {
 
     pub fn take_frame(&mut self) -> Option<Frame> {
         self.tail.take_frame()
-    }
-
-    /// Releases the outputs that waited for the log to reach `position`.
-    pub fn synced(&mut self, position: Position) {
-        self.gate.open_to(position);
     }
 
     pub fn synced_to(&self) -> Position {

@@ -3,18 +3,23 @@
 //! Invariant: a released record never changes shape, and a new variant goes last, because bincode
 //! stores only positions. Records hold ids and never file offsets, so compaction can move them.
 
+mod entry;
 #[cfg(test)]
 mod golden;
+mod session;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+pub use entry::{Entry, Mark, Proof, Steps};
 use keelmq_protocol::{Address, CorrelId, DeadLetter, Descriptor, MessageId, Reason, Refusal};
 use serde::{Deserialize, Serialize};
+pub use session::{Claim, SessionState};
 
 use crate::objects::{Kind, Value};
 
-/// Names an object, a stored message, a unit of work or a link. One counter gives them all, and never goes back.
+/// Names an object, a stored message, a unit of work, a link, a session or a claim.
+/// One counter gives them all, and never goes back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(pub u64);
 
@@ -86,6 +91,16 @@ pub enum Record {
     Unbind { link: Id },
     /// A receiver's `Commit`, and its new last number, in one step.
     Receive { link: Id, number: u64, batch: u64, unit: Id, first_sequence: u64, puts: u32 },
+    /// The records before it that are marked as in a step count from here.
+    EndStep,
+    /// They never count: a crash cut their step short.
+    AbandonStep,
+    /// Begins a session, or replaces all that is known of it.
+    Session { session: Id, state: SessionState },
+    /// Its client said goodbye, or stayed away.
+    EndSession { session: Id },
+    /// Uses up a deduplication id.
+    Claim { id: Id, claim: Claim },
 }
 
 /// What the engine knows of a message.

@@ -6,6 +6,9 @@
 #[doc(hidden)]
 pub mod cli;
 mod engine;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod journal;
 mod mqsc;
 mod objects;

@@ -181,7 +181,7 @@ impl Attributes {
 
     /// 0 if there is no such number.
     pub fn number(&self, name: &str) -> u64 {
-        if let Some(Value::Number(number)) = self.get(name) { *number } else { 0 }
+        if let Some(Value::Number(number) | Value::Time(number)) = self.get(name) { *number } else { 0 }
     }
 
     /// Empty if there is no such text.

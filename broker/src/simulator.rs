@@ -11,12 +11,13 @@ mod node;
 use std::time::Duration;
 
 use client::Client;
+use keelmq_protocol::{Piece, Request};
 use keelmq_storage::SegmentSize;
 use model::Model;
 use network::Network;
 use node::Node;
 
-use crate::engine::{Engine, Now, Output};
+use crate::engine::{Engine, Now, Output, Parting};
 use crate::upkeep::Host;
 
 const STEPS: usize = 4000;
@@ -38,6 +39,7 @@ struct Reached {
     freed_segments: u64,
     full_disk_refusals: u64,
     crossed: u64,
+    resumed_with_work: u64,
 }
 
 struct World {
@@ -99,8 +101,10 @@ impl World {
         node.engine.run_channels();
         node.engine.take_notices();
         node.engine.dials().for_each(|dial| self.network.call(dial.connection));
+        let mut is_welcomed = false;
         for (connection, output) in node.engine.outputs().collect::<Vec<_>>() {
             if matches!(output, Output::Resume) {
+                is_welcomed |= connection == self.clients[side].connection && !self.clients[side].is_open;
                 continue;
             }
             let is_last = matches!(output, Output::Close(_));
@@ -111,7 +115,18 @@ impl World {
                 self.network.send(side, connection, bytes, is_last);
             }
         }
+        if is_welcomed {
+            let pieces = self.clients[side].open();
+            self.send(side, pieces);
+        }
         result
+    }
+
+    fn send(&mut self, side: usize, pieces: Vec<Piece<Request>>) {
+        let connection = self.clients[side].connection;
+        self.with_engine(side, |engine| {
+            pieces.into_iter().for_each(|piece| engine.handle(connection, piece).unwrap())
+        });
     }
 
     fn write(&mut self, side: usize) {
@@ -125,10 +140,7 @@ impl World {
             0..=5 => {
                 let pieces =
                     self.clients[side].next_request(&mut self.random, &mut self.model, self.is_stormy);
-                let connection = self.clients[side].connection;
-                self.with_engine(side, |engine| {
-                    pieces.into_iter().for_each(|piece| engine.handle(connection, piece).unwrap())
-                });
+                self.send(side, pieces);
             }
             6..=9 if self.nodes[side].engine.needs_write() => self.write(side),
             6..=14 => self.move_bytes(side),
@@ -162,14 +174,26 @@ impl World {
             6 => self.now.wall = self.random.u64(1 << 49..1 << 51),
             7 | 8 => {
                 let old = self.clients[side].connection;
-                self.with_engine(side, |engine| engine.disconnect(old, crate::engine::Parting::ClientLeft));
-                self.reconnect(side);
+                // Either the broker notices first, or the new connection fences the old.
+                let noticed = self.random.bool();
+                if noticed {
+                    self.with_engine(side, |engine| engine.disconnect(old, Parting::ClientLeft));
+                }
+                self.reconnect(side, !noticed);
+                if !noticed {
+                    self.with_engine(side, |engine| engine.disconnect(old, Parting::ClientLeft));
+                }
             }
             _ => self.break_link(),
         }
     }
 
-    fn reconnect(&mut self, side: usize) {
+    /// Mostly the client comes back. Now and then it has died, and a new one takes its place.
+    fn reconnect(&mut self, side: usize, must_resume: bool) {
+        if must_resume || self.random.u8(..4) > 0 {
+            self.reached.resumed_with_work += u64::from(self.clients[side].has_work());
+            return self.clients[side].resume(&mut self.nodes[side].engine, &mut self.random);
+        }
         self.clients[side].lose_connection(&mut self.model);
         self.clients[side] = Client::connect(side, &mut self.nodes[side].engine, &mut self.random);
     }
@@ -178,7 +202,7 @@ impl World {
         self.reached.restarts += 1;
         self.reached.cut_recoveries += self.nodes[side].crash_and_recover(&mut self.random, self.is_stormy);
         self.network.lose_node(side);
-        self.reconnect(side);
+        self.reconnect(side, false);
     }
 
     fn step(&mut self) {
@@ -236,6 +260,7 @@ fn nothing_acknowledged_is_lost_doubled_reordered_or_brought_back() {
         ("restarts", total(|run| run.restarts)),
         ("recoveries cut short", total(|run| run.cut_recoveries)),
         ("broken links", total(|run| run.broken_links)),
+        ("sessions resumed with answers outstanding", total(|run| run.resumed_with_work)),
         ("segments freed", total(|run| run.freed_segments)),
         ("puts refused on a full disk", total(|run| run.full_disk_refusals)),
         ("deliveries at the receiver", total(|run| run.crossed)),

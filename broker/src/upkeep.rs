@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use keelmq_protocol::encoding;
 use keelmq_storage::{Error, Extent, Keeper, Pinned, Reader};
 
 use crate::engine::{Engine, Subject};
-use crate::journal::Record;
+use crate::journal::Entry;
 
 /// One step of compaction holds the lock for at most so many records, and copies about so many bytes.
 const STEP_RECORDS: usize = 1024;
@@ -94,7 +93,7 @@ impl Upkeep {
     fn compact(&mut self, host: &mut impl Host, segment: u32) -> anyhow::Result<()> {
         let mut subjects = Vec::new();
         for (extent, fields) in self.keeper.summary(segment)?.records() {
-            subjects.extend(Subject::of(&encoding::decode(fields)?).map(|subject| (subject, extent)));
+            subjects.extend(Subject::of(&Entry::decode(fields)?.record).map(|subject| (subject, extent)));
         }
         let (mut left, mut outcome) = (&subjects[..], Ok(()));
         while !left.is_empty() {
@@ -103,7 +102,7 @@ impl Upkeep {
             for (pinned, read) in live.iter().zip(self.reader.read(&live)) {
                 match read {
                     Ok(read) => {
-                        copies.push((pinned.extent(), encoding::decode::<Record>(&read.fields)?, read.body))
+                        copies.push((pinned.extent(), Entry::decode(&read.fields)?.record, read.body))
                     }
                     Err(error) => outcome = Err(error.into()),
                 }

@@ -6,9 +6,8 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 use keelmq_protocol::limits::MAX_BROWSE;
 use keelmq_protocol::{CorrelId, MessageId, Request, Response, Selector};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::link::{Answer, runtime_gone};
+use crate::link::{Subscription, runtime_gone};
 use crate::{Error, Queue, Received};
 
 /// A copy of a message that is still on its queue. It dereferences to [`Received`].
@@ -42,12 +41,24 @@ pub struct Browser {
     bodies: bool,
     /// Where the next page starts. None at the end.
     cursor: Option<u64>,
-    page: Option<UnboundedReceiver<Answer>>,
+    /// With where it starts.
+    page: Option<(u64, Subscription)>,
+    /// What this page has shown, in case a lost connection makes it start again.
+    shown: Vec<MessageId>,
+    to_skip: Vec<MessageId>,
 }
 
 impl Browser {
     pub(crate) fn new(queue: Queue) -> Self {
-        Self { queue, selector: Selector::default(), bodies: true, cursor: Some(0), page: None }
+        Self {
+            queue,
+            selector: Selector::default(),
+            bodies: true,
+            cursor: Some(0),
+            page: None,
+            shown: Vec::new(),
+            to_skip: Vec::new(),
+        }
     }
 
     /// Shows only the message with this id.
@@ -75,7 +86,7 @@ impl Browser {
 
     fn poll_message(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Browsed>, Error>> {
         loop {
-            let Some(page) = &mut self.page else {
+            let Some((start, page)) = &mut self.page else {
                 let Some(after) = self.cursor.take() else { return Poll::Ready(Ok(None)) };
                 self.selector.correl_id.iter().try_for_each(CorrelId::check)?;
                 let request = Request::Browse {
@@ -85,11 +96,20 @@ impl Browser {
                     count: MAX_BROWSE,
                     bodies: self.bodies,
                 };
-                self.page = Some(self.queue.link().subscribe(&request)?.1);
+                self.page = Some((after, self.queue.link().subscribe(request)?));
                 continue;
             };
-            let answer = ready!(page.poll_recv(context));
+            let answer = ready!(page.answers.poll_recv(context));
+            if answer.is_none() && page.is_cut_off(self.queue.link())? {
+                self.to_skip.append(&mut self.shown);
+                (self.cursor, self.page) = (Some(*start), None);
+                continue;
+            }
             if let Some(Ok((Response::Browsed { held, stamp, descriptor }, body))) = answer {
+                if self.to_skip.contains(&stamp.id) {
+                    continue;
+                }
+                self.shown.push(stamp.id);
                 return Poll::Ready(Ok(Some(Browsed {
                     message: Received { stamp, descriptor, body },
                     held,
@@ -97,7 +117,9 @@ impl Browser {
             }
             self.page = None;
             match answer.ok_or_else(|| Error::Disconnected(runtime_gone()))?? {
-                (Response::BrowseEnd { next }, _) => self.cursor = next,
+                (Response::BrowseEnd { next }, _) => {
+                    (self.cursor, self.shown, self.to_skip) = (next, Vec::new(), Vec::new())
+                }
                 (other, _) => return Poll::Ready(Err(Error::unexpected(&other))),
             }
         }

@@ -25,7 +25,6 @@ pub struct Client(pub(crate) Arc<Owner>);
 
 pub(crate) struct Owner {
     pub link: Arc<Link>,
-    qmgr: String,
     /// Numbers handles and units of work.
     last_name: AtomicU64,
     pub reply_queue: OnceCell<String>,
@@ -38,6 +37,7 @@ fn closed() -> Refusal {
 impl Drop for Owner {
     fn drop(&mut self) {
         self.link.with_state(|state| {
+            state.tell_settled(1);
             state.tell(&Request::Goodbye {});
             state.ended.get_or_insert_with(closed);
         });
@@ -56,8 +56,8 @@ pub struct MqscOutput {
 }
 
 impl Client {
-    pub(crate) fn new(link: Arc<Link>, qmgr: String) -> Self {
-        Self(Arc::new(Owner { link, qmgr, last_name: AtomicU64::new(0), reply_queue: OnceCell::new() }))
+    pub(crate) fn new(link: Arc<Link>) -> Self {
+        Self(Arc::new(Owner { link, last_name: AtomicU64::new(0), reply_queue: OnceCell::new() }))
     }
 
     pub(crate) fn link(&self) -> &Link {
@@ -70,7 +70,7 @@ impl Client {
 
     /// The name of the queue manager.
     pub fn qmgr(&self) -> &str {
-        &self.0.qmgr
+        &self.link().qmgr
     }
 
     /// Opens a queue. Names are case-sensitive. Opening a model makes a new queue from it.
@@ -105,8 +105,7 @@ impl Client {
         message: Message,
     ) -> Result<Receipt, Error> {
         let admitted = self.link().admit(message).await?;
-        let pending = self.link().with_state(|state| admitted.send(state, target, unit))?;
-        Ok(Receipt::new(self.link().session, pending))
+        self.link().with_state(|state| admitted.send(state, target, unit))
     }
 
     /// Begins a unit of work. Several may be open at once.
@@ -147,7 +146,7 @@ impl Client {
         }
         let (request, body) =
             (Request::Command { format, first_line }, Bytes::copy_from_slice(script.as_bytes()));
-        match self.link().with_state(|state| state.ask(&request, body, None))?.await? {
+        match self.link().with_state(|state| state.ask(request, body, None))?.await? {
             (Response::Output { outcome }, text) => {
                 Ok(MqscOutput { outcome, text: String::from_utf8_lossy(&text).into_owned() })
             }
@@ -160,7 +159,7 @@ impl Client {
     pub async fn route(&self, queue: impl Into<Address>) -> Result<Vec<RouteStep>, Error> {
         let address = queue.into();
         address.check()?;
-        match self.link().ask(&Request::Route { address })?.await? {
+        match self.link().ask(Request::Route { address })?.await? {
             (Response::Traced { steps }, _) => Ok(steps),
             (other, _) => Err(Error::unexpected(&other)),
         }
@@ -169,7 +168,7 @@ impl Client {
     /// Stops the broker from freeing the files of its log, so that a backup can copy them. Only an
     /// administrator may. The hold ends with [`Self::release_log`], or with the connection.
     pub async fn hold_log(&self) -> Result<HeldLog, Error> {
-        match self.link().ask(&Request::HoldLog {})?.await? {
+        match self.link().ask(Request::HoldLog {})?.await? {
             (Response::LogHeld { log }, _) => Ok(log),
             (other, _) => Err(Error::unexpected(&other)),
         }
@@ -177,14 +176,15 @@ impl Client {
 
     /// Ends the hold. An error means that it did not last, so a copy made under it is worthless.
     pub async fn release_log(&self) -> Result<(), Error> {
-        self.link().ask(&Request::ReleaseLog {})?.done().await
+        self.link().ask(Request::ReleaseLog {})?.done().await
     }
 
     /// Closes the connection for every clone, once the broker has answered all that was sent.
     /// Open units of work roll back, and held messages return to their queues.
     pub async fn close(&self) -> Result<(), Error> {
         let mut goodbye = self.link().with_state(|state| {
-            let goodbye = state.ask(&Request::Goodbye {}, Bytes::new(), None);
+            state.tell_settled(1);
+            let goodbye = state.ask(Request::Goodbye {}, Bytes::new(), None);
             state.ended.get_or_insert_with(closed);
             goodbye
         })?;
@@ -194,6 +194,6 @@ impl Client {
 
 impl std::fmt::Debug for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Client").field("qmgr", &self.0.qmgr).finish_non_exhaustive()
+        f.debug_struct("Client").field("qmgr", &self.qmgr()).finish_non_exhaustive()
     }
 }

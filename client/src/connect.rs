@@ -1,28 +1,15 @@
-//! Finding a broker, and the handshake.
+//! How to connect.
 
 use std::fmt::Display;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use keelmq_protocol::limits::MAX_BODY;
-use keelmq_protocol::{
-    Decoder, MAGIC, Outbound, Piece, Pulse, Quoted, ReadBuffer, Reason, Refusal, Request, Response, VERSION,
-};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
-use tokio_util::codec::Decoder as _;
+use keelmq_protocol::Continuity;
 
+use crate::dial::Dialler;
 use crate::driver::Driver;
 use crate::link::Link;
-use crate::message::whole_millis;
-use crate::{Client, Error};
-
-const DEFAULT_PORT: u16 = 1414;
-/// The longest body, and the most that fields and header can add.
-const MAX_FRAME: u32 = MAX_BODY + (1 << 17);
-const MAX_APPLICATION: usize = 128;
+use crate::{Client, Error, Event};
 
 /// Connects with the default [`Options`].
 ///
@@ -35,10 +22,21 @@ pub async fn connect(servers: impl Display) -> Result<Client, Error> {
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Options {
-    application: String,
-    channel: Option<String>,
-    heartbeat: Duration,
-    timeout: Duration,
+    pub(crate) application: String,
+    pub(crate) channel: Option<String>,
+    pub(crate) heartbeat: Duration,
+    pub(crate) timeout: Duration,
+    pub(crate) reconnect_for: Duration,
+    observer: Option<Observer>,
+}
+
+#[derive(Clone)]
+struct Observer(Arc<dyn Fn(Event) + Send + Sync>);
+
+impl std::fmt::Debug for Observer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Observer")
+    }
 }
 
 impl Default for Options {
@@ -51,12 +49,14 @@ impl Default for Options {
             channel: None,
             heartbeat: Duration::from_secs(10),
             timeout: Duration::from_secs(10),
+            reconnect_for: Duration::from_secs(300),
+            observer: None,
         }
     }
 }
 
 impl Options {
-    /// The defaults: the program's own name, and 10 s for both times.
+    /// The defaults: the program's own name, 10 s for the heartbeat and the timeout, and 5 minutes to reconnect.
     pub fn new() -> Self {
         Self::default()
     }
@@ -87,76 +87,38 @@ impl Options {
         self
     }
 
-    /// Connects to the first of `servers` that answers. See [`connect`].
+    /// How long to try for a new connection after one is lost. Calls wait meanwhile.
+    ///
+    /// Keep it below the queue manager's SESSINT, after which the outcomes of unanswered calls are unknown.
+    pub fn reconnect_for(mut self, patience: Duration) -> Self {
+        self.reconnect_for = patience;
+        self
+    }
+
+    /// A lost connection ends the client at once.
+    pub fn no_reconnect(self) -> Self {
+        self.reconnect_for(Duration::ZERO)
+    }
+
+    /// Calls `observer` when the connection is lost or restored, as for a log line. It must not block.
+    pub fn on_event(mut self, observer: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        self.observer = Some(Observer(Arc::new(observer)));
+        self
+    }
+
+    pub(crate) fn report(&self, event: Event) {
+        if let Some(Observer(observer)) = &self.observer {
+            observer(event);
+        }
+    }
+
+    /// Connects to the first of `servers` that admits it, and fails at once if none does. See [`connect`].
     pub async fn connect(&self, servers: impl Display) -> Result<Client, Error> {
-        let (servers, mut failures) = (servers.to_string(), Vec::new());
-        for server in servers.split(',').map(str::trim) {
-            let failure = match tokio::time::timeout(self.timeout, self.dial(server)).await {
-                Ok(Ok(admitted)) => return admitted.map_err(Error::Disconnected),
-                Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("no answer in {:?}", self.timeout),
-            };
-            failures.push(format!("{} ({failure})", Quoted(server)));
-        }
-        let text = format!(
-            "No broker answers at {}. Check the address, and that `keelmq serve` is running.",
-            failures.join(" or ")
-        );
-        Err(Error::Disconnected(Refusal::new(Reason::HOST_NOT_AVAILABLE, text)))
-    }
-
-    async fn dial(&self, server: &str) -> std::io::Result<Result<Client, Refusal>> {
-        if let Some(path) = server.strip_prefix("unix:") {
-            return self.greet(UnixStream::connect(path).await?).await;
-        }
-        let bare = server.trim_matches(['[', ']']);
-        let stream = match !server.contains(':') || bare.parse::<IpAddr>().is_ok() {
-            true => TcpStream::connect((bare, DEFAULT_PORT)).await?,
-            false => TcpStream::connect(server).await?,
-        };
-        stream.set_nodelay(true)?;
-        self.greet(stream).await
-    }
-
-    async fn greet(
-        &self,
-        mut socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    ) -> std::io::Result<Result<Client, Refusal>> {
-        let hello = Request::Hello {
-            magic: MAGIC,
-            min_version: VERSION,
-            max_version: VERSION,
-            heartbeat_ms: whole_millis(self.heartbeat).try_into().unwrap_or(u32::MAX),
-            application: self.application[..self.application.floor_char_boundary(MAX_APPLICATION)].to_owned(),
-            // No channel has so long a name, so the broker refuses it either way.
-            channel: self
-                .channel
-                .as_ref()
-                .map(|name| name[..name.floor_char_boundary(MAX_APPLICATION)].to_owned()),
-        };
-        let mut outbound = Outbound::default();
-        outbound.push(0, &hello, Bytes::new());
-        socket.write_all_buf(&mut outbound).await?;
-
-        let foreign = || std::io::Error::other("what listens there is not keelmq");
-        let (mut decoder, mut input) = (Decoder::new(MAX_FRAME, MAX_BODY as usize), ReadBuffer::default());
-        let answer = loop {
-            if socket.read_buf(input.with_room()).await? == 0 {
-                return Err(std::io::Error::other("it closed the connection"));
-            }
-            if let Some(piece) = decoder.decode(&mut input.bytes).map_err(|_| foreign())? {
-                break piece;
-            }
-        };
-        match answer {
-            Piece::Whole { frame: Response::Refused { refusal }, .. } => Ok(Err(refusal)),
-            Piece::Whole { frame: Response::Welcome { qmgr, session, heartbeat_ms, .. }, .. } => {
-                let link = Arc::new(Link::new(session));
-                let pulse = Pulse::new(Duration::from_millis(heartbeat_ms.into()));
-                tokio::spawn(Driver::new(Arc::clone(&link), decoder, input, pulse).run(socket));
-                Ok(Ok(Client::new(link, qmgr)))
-            }
-            _ => Err(foreign()),
-        }
+        let dialler = Dialler { options: self.clone(), servers: servers.to_string() };
+        let continuity = if self.reconnect_for.is_zero() { Continuity::None } else { Continuity::Begin };
+        let connection = dialler.dial_any(&continuity).await.map_err(Error::Disconnected)?;
+        let link = Arc::new(Link::new(connection.qmgr.clone(), connection.ticket));
+        tokio::spawn(Driver::new(Arc::clone(&link)).run(dialler, connection));
+        Ok(Client::new(link))
     }
 }

@@ -6,16 +6,16 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 use keelmq_protocol::limits::MAX_CREDIT;
 use keelmq_protocol::{Request, Response};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::link::{Answer, runtime_gone};
+use crate::link::{Subscription, runtime_gone};
+use crate::waiter::Answer;
 use crate::{Delivery, Error, Queue, Received};
 
 const PREFETCH_BYTES: u64 = 16 << 20;
 
 /// A [`Stream`] of deliveries. Consumers of one queue take turns.
 ///
-/// The stream ends after its first error. Dropping it returns the messages that it had fetched and
+/// It goes on after a reconnect, and ends after its first error. Dropping it returns the messages that it had fetched and
 /// not yet yielded, with their backout counts unchanged.
 ///
 /// ```
@@ -33,9 +33,8 @@ const PREFETCH_BYTES: u64 = 16 << 20;
 #[derive(Debug)]
 pub struct Consumer {
     queue: Queue,
-    number: u64,
     /// Credit bounds what this holds.
-    answers: UnboundedReceiver<Answer>,
+    subscription: Subscription,
     prefetch: u32,
     /// What the application has taken since credit was last given.
     taken: (u32, u64),
@@ -46,12 +45,10 @@ pub struct Consumer {
 impl Consumer {
     pub(crate) async fn start(queue: Queue, prefetch: u32) -> Result<Self, Error> {
         let prefetch = prefetch.clamp(1, MAX_CREDIT);
-        let request =
-            Request::Consume { handle: queue.handle.number, messages: prefetch, bytes: PREFETCH_BYTES };
-        let (number, answers) = queue.link().subscribe(&request)?;
+        let subscription = subscribe(&queue, prefetch)?;
         let mut consumer =
-            Self { queue, number, answers, prefetch, taken: (0, 0), seen_through: 0, failure: None };
-        match consumer.answers.recv().await.ok_or_else(|| Error::Disconnected(runtime_gone()))?? {
+            Self { queue, subscription, prefetch, taken: (0, 0), seen_through: 0, failure: None };
+        match std::future::poll_fn(|context| consumer.poll_answer(context)).await? {
             (Response::Done {}, _) => Ok(consumer),
             (other, _) => Err(Error::unexpected(&other)),
         }
@@ -68,29 +65,46 @@ impl Consumer {
         }
         let (messages, bytes) = self.taken;
         if messages >= self.prefetch.div_ceil(2) || bytes >= PREFETCH_BYTES / 2 {
-            self.queue.link().tell(&Request::Credit { consumer: self.number, messages, bytes });
+            self.queue.link().tell(&Request::Credit { consumer: self.subscription.number, messages, bytes });
             self.taken = (0, 0);
         }
-        let answer = ready!(self.answers.poll_recv(context));
-        // The broker has given what is left in the buffer to other consumers.
-        let ended = self.answers.is_closed().then(|| self.queue.link().state.lock().ended.clone()).flatten();
-        let failure = match (answer, ended) {
-            (_, Some(why)) => Error::Disconnected(why),
-            (Some(Ok((Response::Delivery { delivery, stamp, descriptor }, body))), _) => {
-                self.taken = (self.taken.0 + 1, self.taken.1 + body.len() as u64);
-                self.seen_through = delivery;
-                return Poll::Ready(Ok(Delivery::new(
-                    self.queue.client().clone(),
-                    delivery,
-                    Received { stamp, descriptor, body },
-                )));
+        let failure = loop {
+            match ready!(self.poll_answer(context)) {
+                Ok((Response::Delivery { delivery, stamp, descriptor }, body)) => {
+                    self.taken = (self.taken.0 + 1, self.taken.1 + body.len() as u64);
+                    self.seen_through = delivery;
+                    return Poll::Ready(Ok(Delivery::new(
+                        self.queue.client().clone(),
+                        delivery,
+                        Received { stamp, descriptor, body },
+                    )));
+                }
+                Ok((Response::Done {}, _)) => {}
+                Ok((other, _)) => break Error::unexpected(&other),
+                Err(error) => break error,
             }
-            (Some(Ok((other, _))), _) => Error::unexpected(&other),
-            (Some(Err(error)), _) => error,
-            (None, _) => Error::Disconnected(runtime_gone()),
         };
         Poll::Ready(Err(self.failure.insert(failure).clone()))
     }
+
+    fn poll_answer(&mut self, context: &mut Context<'_>) -> Poll<Answer> {
+        loop {
+            let answer = ready!(self.subscription.answers.poll_recv(context));
+            // The broker has given what is left in the buffer to other consumers.
+            if !self.subscription.is_cut_off(self.queue.link())? {
+                return Poll::Ready(answer.unwrap_or_else(|| Err(Error::Disconnected(runtime_gone()))));
+            }
+            (self.subscription, self.taken) = (subscribe(&self.queue, self.prefetch)?, (0, 0));
+        }
+    }
+}
+
+fn subscribe(queue: &Queue, prefetch: u32) -> Result<Subscription, Error> {
+    queue.link().subscribe(Request::Consume {
+        handle: queue.handle.number,
+        messages: prefetch,
+        bytes: PREFETCH_BYTES,
+    })
 }
 
 impl Stream for Consumer {
@@ -103,6 +117,6 @@ impl Stream for Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        self.queue.link().cancel(self.number, self.seen_through);
+        self.queue.link().cancel(self.subscription.number, self.seen_through);
     }
 }

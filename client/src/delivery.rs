@@ -27,7 +27,7 @@ impl Delivery {
 
     pub(crate) fn settle(mut self, request: impl FnOnce(u64) -> Request) -> Confirmation {
         let number = self.number.take().expect("settling consumes the delivery");
-        Confirmation(self.client.link().ask(&request(number)))
+        Confirmation(self.client.link().ask(request(number)))
     }
 
     /// Takes the body out, so that it can be freed while the message is still held.

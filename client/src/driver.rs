@@ -8,20 +8,20 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use keelmq_protocol::{
-    CorrelId, Decoder, Outbound, Piece, Pulse, ReadBuffer, Reason, Refusal, Request, Response,
+    CorrelId, Decoder, Outbound, Piece, PutTarget, ReadBuffer, Reason, Refusal, Request, Response,
 };
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::codec::Decoder as _;
 
-use crate::link::{Link, State, Waiter, runtime_gone};
+use crate::dial::{Connection, Dialler};
+use crate::link::{Link, OpenHandle, State, runtime_gone};
+use crate::waiter::Waiter;
 use crate::{Error, Received};
 
 pub(crate) struct Driver {
     link: Arc<Link>,
-    decoder: Decoder<Response>,
-    input: ReadBuffer,
-    pulse: Pulse,
-    ending: Ending,
+    /// What the calls that still wait are told when the driver ends.
+    last_word: Refusal,
 }
 
 struct Ending {
@@ -41,21 +41,28 @@ fn lost(why: impl std::fmt::Display) -> Ending {
 }
 
 impl Driver {
-    pub fn new(link: Arc<Link>, decoder: Decoder<Response>, input: ReadBuffer, pulse: Pulse) -> Self {
-        Self { link, decoder, input, pulse, ending: Ending { why: runtime_gone(), all_answered: false } }
+    pub fn new(link: Arc<Link>) -> Self {
+        Self { link, last_word: runtime_gone() }
     }
 
-    pub async fn run(mut self, socket: impl AsyncRead + AsyncWrite) {
-        let Err(ending) = self.converse(socket).await;
-        self.ending = ending;
+    pub async fn run(mut self, dialler: Dialler, mut connection: Connection) {
+        self.last_word = loop {
+            let Err(Ending { why, all_answered }) = self.converse(connection).await;
+            if dialler.options.reconnect_for.is_zero() || !why.reason.is_transient() {
+                return self.link.state.lock().end_with(&why, all_answered);
+            }
+            self.link.state.lock().lose_connection(&why, all_answered);
+            match dialler.reconnect(&self.link, &why).await {
+                Ok(next) => connection = next,
+                Err(why) => break why,
+            }
+        };
     }
 
-    async fn converse(
-        &mut self,
-        socket: impl AsyncRead + AsyncWrite,
-    ) -> Result<std::convert::Infallible, Ending> {
+    async fn converse(&self, connection: Connection) -> Result<std::convert::Infallible, Ending> {
+        let Connection { socket, mut decoder, mut input, mut pulse, .. } = connection;
         let (mut reading, mut writing) = tokio::io::split(socket);
-        let mut ticks = tokio::time::interval(self.pulse.tick_interval());
+        let mut ticks = tokio::time::interval(pulse.tick_interval());
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut outbound = Outbound::default();
         // After a failed write the broker's last words may still be unread.
@@ -68,30 +75,30 @@ impl Driver {
                 biased;
                 _ = ticks.tick() => {
                     let silent = |time| lost(format_args!("it sent nothing for {time:?}"));
-                    if self.pulse.tick().map_err(silent)? && !outbound.has_remaining() {
+                    if pulse.tick().map_err(silent)? && !outbound.has_remaining() {
                         self.link.state.lock().tell(&Request::Heartbeat {});
                     }
                 }
                 written = writing.write_buf(&mut outbound), if can_write && outbound.has_remaining() => {
                     can_write = written.is_ok();
-                    self.pulse.sent();
+                    pulse.sent();
                 }
-                read = reading.read_buf(self.input.with_room()) => {
+                read = reading.read_buf(input.with_room()) => {
                     if read.map_err(lost)? == 0 {
                         return Err(lost("the broker closed it"));
                     }
-                    self.pulse.heard();
-                    self.input.note_read();
-                    self.route_answers()?;
+                    pulse.heard();
+                    input.note_read();
+                    self.route_answers(&mut decoder, &mut input)?;
                 }
                 () = self.link.has_output.notified() => {}
             }
         }
     }
 
-    fn route_answers(&mut self) -> Result<(), Ending> {
+    fn route_answers(&self, decoder: &mut Decoder<Response>, input: &mut ReadBuffer) -> Result<(), Ending> {
         let mut state = self.link.state.lock();
-        while let Some(piece) = self.decoder.decode(&mut self.input.bytes).map_err(lost)? {
+        while let Some(piece) = decoder.decode(&mut input.bytes).map_err(lost)? {
             match piece {
                 Piece::Whole { number: 0, frame: Response::Refused { refusal }, .. } => {
                     return Err(Ending { why: refusal, all_answered: true });
@@ -106,9 +113,12 @@ impl Driver {
 
 /// An answer that nobody waits for belongs to a cancelled call, which the broker undoes itself.
 fn route(state: &mut State, number: u64, response: Response, body: Bytes) {
+    if let Response::Delivery { delivery, .. } = response {
+        state.last_delivery = state.last_delivery.max(delivery);
+    }
     let Entry::Occupied(entry) = state.waiters.entry(number) else { return };
     match (entry.get(), response) {
-        (Waiter::Replies, Response::Delivery { delivery, stamp, descriptor }) => {
+        (Waiter::Replies(_), Response::Delivery { delivery, stamp, descriptor }) => {
             state.tell(&Request::Ack { delivery, unit: None });
             state.tell(&Request::Credit { consumer: number, messages: 1, bytes: body.len() as u64 });
             if let Some(CorrelId::Id(request)) = &descriptor.correl_id
@@ -117,44 +127,53 @@ fn route(state: &mut State, number: u64, response: Response, body: Bytes) {
                 _ = requester.send(Received { stamp, descriptor, body });
             }
         }
-        (Waiter::Replies, Response::Refused { refusal }) => {
+        (Waiter::Replies(_), Response::Refused { refusal }) => {
             state.replies_ended = Some(refusal);
             state.requesters.clear();
         }
-        (Waiter::Replies, _) => {}
+        (Waiter::Replies(_), _) => {}
         (
-            Waiter::Many(answers),
+            Waiter::Many(answers, _),
             response @ (Response::Done {} | Response::Delivery { .. } | Response::Browsed { .. }),
         ) => {
             _ = answers.send(Ok((response, body)));
         }
-        (_, Response::Refused { refusal }) => finish(entry.remove(), Err(refusal.into())),
-        (_, response) => finish(entry.remove(), Ok((response, body))),
+        (_, Response::Refused { refusal }) if refusal.reason == Reason::CALL_INTERRUPTED => {
+            entry.remove().finish(Err(Error::OutcomeUnknown(refusal)))
+        }
+        (_, Response::Refused { refusal }) => entry.remove().finish(Err(refusal.into())),
+        (_, response) => {
+            let waiter = entry.remove();
+            note_for_reopening(state, number, &waiter, &response);
+            waiter.finish(Ok((response, body)));
+        }
     }
 }
 
-fn finish(waiter: Waiter, last: crate::link::Answer) {
-    match waiter {
-        Waiter::Once { answer, .. } => _ = answer.send(last),
-        Waiter::Many(answers) => _ = answers.send(last),
-        Waiter::Replies => {}
+fn note_for_reopening(state: &mut State, number: u64, waiter: &Waiter, answer: &Response) {
+    let Waiter::Once { request, .. } = waiter else { return };
+    match (request, answer) {
+        (Request::Put { target: PutTarget::Handle { handle, .. }, .. }, _) => {
+            state.handles.entry(*handle).and_modify(|open| open.last_stored = open.last_stored.max(number));
+        }
+        (Request::Open { handle, address, producer, .. }, Response::Opened { name, owns_queue }) => {
+            // A temporary queue ends with the connection, and is made again under the same name.
+            let (mut address, dynamic_name) = (address.clone(), owns_queue.then(|| name.clone()));
+            if !owns_queue {
+                address.queue.clone_from(name);
+            }
+            state.handles.insert(
+                *handle,
+                OpenHandle { address, dynamic_name, producer: *producer, last_stored: 0, closed_after: None },
+            );
+        }
+        _ => {}
     }
 }
 
 /// Here, and not at the end of `run`, so that it also happens when the runtime drops the task.
 impl Drop for Driver {
     fn drop(&mut self) {
-        let Ending { why, all_answered } = &self.ending;
-        let mut state = self.link.state.lock();
-        state.ended.get_or_insert_with(|| why.clone());
-        state.outbound = Outbound::default();
-        state.requesters.clear();
-        for (_, waiter) in state.waiters.drain() {
-            let in_doubt = matches!(waiter, Waiter::Once { lasting: true, .. }) && !all_answered;
-            finish(
-                waiter,
-                Err(if in_doubt { Error::OutcomeUnknown } else { Error::Disconnected }(why.clone())),
-            );
-        }
+        self.link.state.lock().end_with(&self.last_word, false);
     }
 }

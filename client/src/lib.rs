@@ -31,6 +31,11 @@
 //! | do without async | [`blocking`] |
 //! | know whether to try again | [`Error::retry`] |
 //!
+//! # A lost connection
+//! The client reconnects by itself, and calls wait meanwhile. A put, an acknowledgement or a commit takes
+//! effect once, and returns its true outcome. Consumers go on. Messages that were held return to their
+//! queues, so a late `ack` gets [`Reason::LEASE_LOST`]. An open unit of work fails with [`Reason::BACKED_OUT`].
+//!
 //! # Cancellation
 //! Any future may be dropped, as in `select!`. A dropped get or receive takes no message. A dropped
 //! put, acknowledgement or commit happens whole or not at all. A dropped [`Delivery`] or
@@ -43,14 +48,17 @@ mod client;
 mod connect;
 mod consumer;
 mod delivery;
+mod dial;
 mod driver;
 mod error;
 mod link;
 mod message;
 mod producer;
 mod queue;
+mod reconnect;
 mod request;
 mod unit;
+mod waiter;
 
 pub use browser::{Browsed, Browser};
 pub use client::{Client, MqscOutput};
@@ -59,10 +67,11 @@ pub use consumer::Consumer;
 pub use delivery::{Confirmation, Delivery};
 pub use error::{Error, Retry};
 pub use keelmq_protocol::{
-    Address, CorrelId, DeadLetter, HeldLog, MessageId, Outcome, OutputFormat, Persistence, Reason, Redrive,
-    Refusal, RouteStep,
+    Address, Backoff, CorrelId, DeadLetter, HeldLog, MessageId, Outcome, OutputFormat, Persistence, Reason,
+    Redrive, Refusal, RouteStep,
 };
 pub use message::{Message, Received};
 pub use producer::{Producer, Receipt};
 pub use queue::{Get, Queue};
+pub use reconnect::Event;
 pub use unit::UnitOfWork;

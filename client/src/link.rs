@@ -3,43 +3,66 @@
 //! Invariant: a request gets its number and becomes bytes under one lock, with no await between. So
 //! numbers rise on the wire, and a dropped future never leaves half a frame.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use keelmq_protocol::{MessageId, Outbound, PutTarget, Reason, Refusal, Request, Response, SessionId};
+use keelmq_protocol::{Address, MessageId, Outbound, PutTarget, Reason, Refusal, Request, Response, Ticket};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use crate::{Error, Message, Received};
+use crate::waiter::{Answer, Effect, Waiter};
+use crate::{Error, Message, Receipt, Received};
 
 /// A put waits while this many bytes of puts have no answer. A longer message goes alone.
 const MAX_IN_FLIGHT: usize = 32 << 20;
 /// What a put costs besides its body and descriptor.
-const PUT_OVERHEAD: usize = 256;
+const PUT_OVERHEAD: usize = 512;
+/// The broker hears what is settled after so many requests, and keeps a bit for each until then.
+const SETTLED_EVERY: u64 = 256;
 
-pub(crate) type Answer = Result<(Response, Bytes), Error>;
-
-pub(crate) enum Waiter {
-    Once {
-        answer: oneshot::Sender<Answer>,
-        /// Whether the request changes something that outlives the connection.
-        lasting: bool,
-        _room: Option<OwnedSemaphorePermit>,
-    },
-    /// A consumer or a browse.
-    Many(mpsc::UnboundedSender<Answer>),
-    /// The consumer of the client's reply queue, which the driver serves itself.
-    Replies,
+/// What it takes to open a handle again.
+pub(crate) struct OpenHandle {
+    pub address: Address,
+    pub dynamic_name: Option<String>,
+    pub producer: bool,
+    pub last_stored: u64,
+    /// It is closed, and a put up to this number may still need it.
+    pub closed_after: Option<u64>,
 }
 
-#[derive(Default)]
+impl OpenHandle {
+    pub fn request(&self, handle: u32) -> Request {
+        let Self { address, dynamic_name, producer, last_stored, .. } = self;
+        Request::Open {
+            handle,
+            address: address.clone(),
+            dynamic_name: dynamic_name.clone(),
+            producer: *producer,
+            last_stored: *last_stored,
+        }
+    }
+}
+
 pub(crate) struct State {
-    last_number: u64,
+    pub ticket: Ticket,
+    pub is_connected: bool,
+    /// Counts the connections that were lost.
+    pub epoch: u64,
+    pub last_number: u64,
+    /// An earlier connection may have carried requests up to this number.
+    pub sent_through: u64,
+    pub last_delivery: u64,
     pub outbound: Outbound,
     pub waiters: HashMap<u64, Waiter>,
+    /// The requests that the session must remember, in order. Some have their answers.
+    unsettled: VecDeque<u64>,
+    /// What the broker was last told is settled.
+    pub settled_below: u64,
+    pub handles: BTreeMap<u32, OpenHandle>,
     /// Callers of `request`, by the id of what they sent.
     pub requesters: HashMap<MessageId, oneshot::Sender<Received>>,
     /// Why the broker ended the reply queue's consumer.
@@ -49,40 +72,63 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn send(&mut self, request: &Request, body: Bytes, waiter: Waiter) -> Result<u64, Error> {
-        if let Some(why) = &self.ended {
-            return Err(Error::Disconnected(why.clone()));
-        }
+    /// Without a connection, the request waits for the next one.
+    pub fn send(&mut self, waiter: Waiter) -> Result<u64, Error> {
+        self.ended.clone().map_or(Ok(()), |why| Err(Error::Disconnected(why)))?;
         self.last_number += 1;
-        self.outbound.push(self.last_number, request, body);
-        self.waiters.insert(self.last_number, waiter);
-        Ok(self.last_number)
+        let number = self.last_number;
+        if self.is_connected {
+            let (request, body) = waiter.request();
+            self.outbound.push(number, request, body);
+        }
+        self.waiters.insert(number, waiter);
+        Ok(number)
     }
 
-    /// Sends a request that needs no answer. Without a connection there is nothing left to say.
+    /// Sends a request that needs no answer, and that a lost connection makes pointless.
     pub fn tell(&mut self, request: &Request) {
-        if self.ended.is_none() {
+        if self.is_connected && self.ended.is_none() {
             self.outbound.push(0, request, Bytes::new());
         }
     }
 
     pub fn ask(
         &mut self,
-        request: &Request,
+        request: Request,
         body: Bytes,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Pending, Error> {
-        let lasting = matches!(
-            request,
-            Request::Put { unit: None, .. }
-                | Request::Ack { unit: None, .. }
-                | Request::Commit { .. }
-                | Request::Command { .. }
-                | Request::Redrive { dry_run: false, .. }
-        );
+        let effect = Effect::of(&request);
+        if effect == Effect::Once {
+            self.tell_settled(SETTLED_EVERY);
+        }
         let (answer, receiver) = oneshot::channel();
-        let number = self.send(request, body, Waiter::Once { answer, lasting, _room: room })?;
-        Ok(Pending { number, lasting, receiver })
+        let number = self.send(Waiter::Once { answer, request, body, _room: room })?;
+        self.unsettled.extend((effect == Effect::Once).then_some(number));
+        Ok(Pending { number, effect, receiver })
+    }
+
+    fn lowest_unsettled(&mut self) -> u64 {
+        while self.unsettled.pop_front_if(|number| !self.waiters.contains_key(number)).is_some() {}
+        self.unsettled.front().copied().unwrap_or(self.last_number + 1)
+    }
+
+    /// Lets the session forget what is answered, if that is at least so many numbers more than it knows.
+    pub fn tell_settled(&mut self, at_least: u64) {
+        let below = self.lowest_unsettled();
+        if below >= self.settled_below + at_least {
+            self.settled_below = below;
+            self.tell(&Request::Settled { below });
+        }
+    }
+
+    /// `opening` is the request that opens it, which may have no answer yet.
+    pub fn close_handle(&mut self, handle: u32, opening: u64) {
+        self.tell(&Request::Close { handle });
+        self.waiters.remove(&opening);
+        self.handles.entry(handle).and_modify(|open| open.closed_after = Some(self.last_number));
+        let needed_from = self.lowest_unsettled();
+        self.handles.retain(|_, open| open.closed_after.is_none_or(|last| last >= needed_from));
     }
 }
 
@@ -90,29 +136,65 @@ pub(crate) struct Link {
     pub state: Mutex<State>,
     pub has_output: Notify,
     room: Arc<Semaphore>,
-    pub session: SessionId,
+    pub qmgr: String,
+}
+
+/// A request that has many answers. They end with the connection that was current at its start.
+#[derive(Debug)]
+pub(crate) struct Subscription {
+    pub number: u64,
+    pub answers: mpsc::UnboundedReceiver<Answer>,
+    epoch: u64,
+}
+
+impl Subscription {
+    /// Whether its connection is gone, and another is to be expected.
+    pub fn is_cut_off(&self, link: &Link) -> Result<bool, Error> {
+        if !self.answers.is_closed() {
+            return Ok(false);
+        }
+        let state = link.state.lock();
+        state.ended.clone().map_or(Ok(state.epoch != self.epoch), |why| Err(Error::Disconnected(why)))
+    }
 }
 
 /// A message that passed its checks, and has room on the connection.
 pub(crate) struct Admitted(Message, OwnedSemaphorePermit);
 
 impl Admitted {
-    pub fn send(self, state: &mut State, target: PutTarget, unit: Option<u64>) -> Result<Pending, Error> {
+    pub fn send(self, state: &mut State, target: PutTarget, unit: Option<u64>) -> Result<Receipt, Error> {
         let Self(Message { body, options, descriptor }, room) = self;
         if let PutTarget::Address(address) = &target {
             address.check()?;
         }
-        state.ask(&Request::Put { target, unit, options, descriptor }, body, Some(room))
+        let pending = state.ask(Request::Put { target, unit, options, descriptor }, body, Some(room))?;
+        Ok(Receipt::new(state.ticket.session, pending))
     }
 }
 
 impl Link {
-    pub fn new(session: SessionId) -> Self {
+    pub fn new(qmgr: String, ticket: Ticket) -> Self {
+        let state = State {
+            ticket,
+            is_connected: true,
+            epoch: 0,
+            last_number: 0,
+            sent_through: 0,
+            last_delivery: 0,
+            outbound: Outbound::default(),
+            waiters: HashMap::default(),
+            unsettled: VecDeque::new(),
+            settled_below: 1,
+            handles: BTreeMap::new(),
+            requesters: HashMap::default(),
+            replies_ended: None,
+            ended: None,
+        };
         Self {
-            state: Mutex::default(),
+            state: Mutex::new(state),
             has_output: Notify::new(),
             room: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
-            session,
+            qmgr,
         }
     }
 
@@ -122,7 +204,7 @@ impl Link {
         result
     }
 
-    pub fn ask(&self, request: &Request) -> Result<Pending, Error> {
+    pub fn ask(&self, request: Request) -> Result<Pending, Error> {
         self.with_state(|state| state.ask(request, Bytes::new(), None))
     }
 
@@ -130,10 +212,16 @@ impl Link {
         self.with_state(|state| state.tell(request));
     }
 
-    /// Starts a request that has many answers.
-    pub fn subscribe(&self, request: &Request) -> Result<(u64, mpsc::UnboundedReceiver<Answer>), Error> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        Ok((self.with_state(|state| state.send(request, Bytes::new(), Waiter::Many(sender)))?, receiver))
+    /// Without a connection, it is sent as soon as there is one.
+    pub fn subscribe(&self, request: Request) -> Result<Subscription, Error> {
+        let (sender, answers) = mpsc::unbounded_channel();
+        self.with_state(|state| {
+            Ok(Subscription {
+                number: state.send(Waiter::Many(sender, request))?,
+                answers,
+                epoch: state.epoch,
+            })
+        })
     }
 
     /// Ends a get or a consumer. The broker takes back what it delivered after `seen_through`.
@@ -164,7 +252,7 @@ pub(crate) fn runtime_gone() -> Refusal {
 #[derive(Debug)]
 pub(crate) struct Pending {
     pub number: u64,
-    lasting: bool,
+    effect: Effect,
     receiver: oneshot::Receiver<Answer>,
 }
 
@@ -186,7 +274,6 @@ impl Future for Pending {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Answer> {
         let answer = ready!(Pin::new(&mut self.receiver).poll(context));
-        let lost = if self.lasting { Error::OutcomeUnknown } else { Error::Disconnected };
-        Poll::Ready(answer.unwrap_or_else(|_| Err(lost(runtime_gone()))))
+        Poll::Ready(answer.unwrap_or_else(|_| Err(self.effect.error(true, runtime_gone()))))
     }
 }

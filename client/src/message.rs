@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use keelmq_protocol::limits::MAX_BODY;
+use keelmq_protocol::limits::{MAX_BODY, MAX_LABEL};
 use keelmq_protocol::{
     Address, CorrelId, DeadLetter, Descriptor, MessageId, Persistence, PutOptions, Reason, Refusal, Stamp,
 };
@@ -63,6 +63,13 @@ impl Message {
         self
     }
 
+    /// Makes the put idempotent. Within the queue's DEDUPINT, an hour by default, another put with this id
+    /// stores nothing and returns the first message's id, even if that message is gone. Up to 256 bytes.
+    pub fn dedup_id(mut self, id: impl Into<String>) -> Self {
+        self.options.dedup_id = Some(id.into());
+        self
+    }
+
     /// What a get can match: a message id, or up to 128 bytes of text.
     pub fn correl_id(mut self, correl_id: impl Into<CorrelId>) -> Self {
         self.descriptor.correl_id = Some(correl_id.into());
@@ -95,6 +102,10 @@ impl Message {
                 self.body.len()
             );
             return Err(Refusal::new(Reason::MSG_TOO_BIG_FOR_Q_MGR, text));
+        }
+        // The broker checks the options, so that a refusal also stops a producer's later puts.
+        if self.options.dedup_id.as_ref().is_some_and(|id| id.len() > MAX_LABEL) {
+            self.options.check()?;
         }
         self.descriptor.check()
     }

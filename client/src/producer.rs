@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use keelmq_protocol::{MessageId, SessionId};
+use keelmq_protocol::{MessageId, Response, SessionId};
 
 use crate::link::Pending;
 use crate::{Error, Message, Queue};
@@ -55,6 +55,8 @@ impl Producer {
 }
 
 /// A put that is on its way. Awaiting it gives the message's id, once it is stored.
+///
+/// For a duplicate it gives the id of the first message, which then differs from [`Receipt::id`].
 #[derive(Debug)]
 #[must_use = "the put may still be refused: await the receipt"]
 pub struct Receipt {
@@ -77,6 +79,10 @@ impl Future for Receipt {
     type Output = Result<MessageId, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.pending.poll_done(context).map_ok(|()| self.id)
+        Pin::new(&mut self.pending).poll(context).map(|answer| match answer? {
+            (Response::Done {}, _) => Ok(self.id),
+            (Response::Duplicate { original }, _) => Ok(original),
+            (other, _) => Err(Error::unexpected(&other)),
+        })
     }
 }

@@ -24,11 +24,12 @@ pub struct Queue {
 pub(crate) struct Handle {
     pub client: Client,
     pub number: u32,
+    opening: u64,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.client.link().tell(&Request::Close { handle: self.number });
+        self.client.link().with_state(|state| state.close_handle(self.number, self.opening));
     }
 }
 
@@ -42,16 +43,19 @@ impl Queue {
         address.check()?;
         dynamic_name
             .map_or(Ok(()), |name| Address { queue: name.replacen('*', "0", 1), qmgr: None }.check())?;
-        // The handle exists before the answer does, so that dropping this future closes it.
-        let handle = Arc::new(Handle { client: client.clone(), number: client.new_name() as u32 });
-        let request = Request::Open {
-            handle: handle.number,
+        let number = client.new_name() as u32;
+        let dynamic_name = dynamic_name.map(str::to_owned);
+        let opened = client.link().ask(Request::Open {
+            handle: number,
             address: address.clone(),
-            dynamic_name: dynamic_name.map(str::to_owned),
+            dynamic_name,
             producer,
-        };
-        match client.link().ask(&request)?.await? {
-            (Response::Opened { name }, _) => address.queue = name,
+            last_stored: 0,
+        })?;
+        // The handle exists before the answer does, so that dropping this future closes it.
+        let handle = Arc::new(Handle { client: client.clone(), number, opening: opened.number });
+        match opened.await? {
+            (Response::Opened { name, .. }, _) => address.queue = name,
             (other, _) => return Err(Error::unexpected(&other)),
         }
         Ok(Self { handle, address: Arc::new(address) })
@@ -153,7 +157,7 @@ impl Queue {
                 action: action.clone(),
                 dry_run,
             };
-            match self.link().ask(&request)?.await? {
+            match self.link().ask(request)?.await? {
                 (Response::Redriven { refusals }, _) => all.extend(refusals),
                 (other, _) => return Err(Error::unexpected(&other)),
             }
@@ -194,7 +198,7 @@ impl Get {
         let Self { queue, selector, wait } = self;
         selector.correl_id.iter().try_for_each(CorrelId::check)?;
         let wait_ms = Some(whole_millis(wait)).filter(|ms| *ms < u64::MAX);
-        let pending = queue.link().ask(&Request::Get { handle: queue.handle.number, selector, wait_ms })?;
+        let pending = queue.link().ask(Request::Get { handle: queue.handle.number, selector, wait_ms })?;
         let mut unless_answered = CancelOnDrop { link: queue.link(), request: Some(pending.number) };
         let answer = pending.await;
         unless_answered.request = None;

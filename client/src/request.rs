@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use keelmq_protocol::{MessageId, Request, Response};
 use tokio::sync::oneshot;
 
 use crate::client::DEFAULT_MODEL;
-use crate::link::{Link, Waiter, runtime_gone};
+use crate::link::{Link, runtime_gone};
+use crate::waiter::Waiter;
 use crate::{Client, Error, Message, Queue, Received};
 
 const REPLY_CREDIT: (u32, u64) = (1024, 16 << 20);
@@ -43,14 +43,14 @@ impl Queue {
         let reply_queue = client.0.reply_queue.get_or_try_init(|| make_reply_queue(client)).await?;
         let admitted = link.admit(message.into().reply_to(reply_queue)).await?;
         let (requester, reply) = oneshot::channel();
-        let (mut stored, _forgets) = link.with_state(|state| {
+        let (stored, _forgets) = link.with_state(|state| {
             state.replies_ended.clone().map_or(Ok(()), Err)?;
             let stored = admitted.send(state, self.target(None), None)?;
-            let id = MessageId::new(link.session, stored.number);
+            let id = stored.id();
             state.requesters.insert(id, requester);
             Ok::<_, Error>((stored, ForgetOnDrop { link, id }))
         })?;
-        stored.done().await?;
+        stored.await?;
         match tokio::time::timeout(timeout, reply).await {
             Ok(reply) => reply.map_err(|_| {
                 let state = link.state.lock();
@@ -66,31 +66,35 @@ impl Queue {
 /// Its handle stays open until the connection ends. A [`Queue`] would keep the client alive for ever.
 async fn make_reply_queue(client: &Client) -> Result<String, Error> {
     let (link, handle) = (client.link(), client.new_name() as u32);
-    let mut unless_made = CloseOnDrop { link, handle: Some(handle) };
-    let open = Request::Open {
+    let opened = link.ask(Request::Open {
         handle,
         address: DEFAULT_MODEL.into(),
         dynamic_name: Some("REPLY.*".into()),
         producer: false,
-    };
-    let name = match link.ask(&open)?.await? {
-        (Response::Opened { name }, _) => name,
+        last_stored: 0,
+    })?;
+    let mut unless_made = CloseOnDrop { link, handle: Some((handle, opened.number)) };
+    let name = match opened.await? {
+        (Response::Opened { name, .. }, _) => name,
         (other, _) => return Err(Error::unexpected(&other)),
     };
     let consume = Request::Consume { handle, messages: REPLY_CREDIT.0, bytes: REPLY_CREDIT.1 };
-    link.with_state(|state| state.send(&consume, Bytes::new(), Waiter::Replies))?;
+    link.with_state(|state| state.send(Waiter::Replies(consume)))?;
     unless_made.handle = None;
     Ok(name)
 }
 
 struct CloseOnDrop<'a> {
     link: &'a Link,
-    handle: Option<u32>,
+    /// With the request that opens it.
+    handle: Option<(u32, u64)>,
 }
 
 impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
-        self.handle.into_iter().for_each(|handle| self.link.tell(&Request::Close { handle }));
+        self.handle
+            .into_iter()
+            .for_each(|(handle, opening)| self.link.with_state(|state| state.close_handle(handle, opening)));
     }
 }
 

@@ -32,6 +32,8 @@ pub struct UnitOfWork {
     client: Client,
     number: u64,
     operations: u32,
+    /// The connection of its first operation.
+    epoch: Option<u64>,
     /// A message that is in the unit, and that a cancelled `get` never returned.
     unclaimed: Option<(Received, Confirmation)>,
     ended: bool,
@@ -39,7 +41,7 @@ pub struct UnitOfWork {
 
 impl UnitOfWork {
     pub(crate) fn new(client: Client) -> Self {
-        Self { number: client.new_name(), client, operations: 0, unclaimed: None, ended: false }
+        Self { number: client.new_name(), client, operations: 0, epoch: None, unclaimed: None, ended: false }
     }
 
     /// Puts a message that nobody sees before the commit. It returns once the broker has accepted it.
@@ -68,7 +70,7 @@ impl UnitOfWork {
 
     /// An operation that fails here is counted too, so that the commit cannot go on without it.
     async fn send(&mut self, put: Result<(PutTarget, Message), Refusal>) -> Result<Receipt, Error> {
-        let sent = match put {
+        let sent = match self.check_connection().and(put) {
             Ok((target, message)) => self.client.send(target, Some(self.number), message).await,
             Err(refusal) => Err(refusal.into()),
         };
@@ -95,7 +97,7 @@ impl UnitOfWork {
     /// Makes the commit remove a message from a consumer or a get. The result need not be awaited.
     pub fn ack(&mut self, delivery: Delivery) -> Confirmation {
         self.operations = self.operations.saturating_add(1);
-        match self.check_ours(&delivery.client) {
+        match self.check_connection().and(self.check_ours(&delivery.client)) {
             Ok(()) => delivery.settle(|delivery| Request::Ack { delivery, unit: Some(self.number) }),
             Err(refusal) => Confirmation(Err(refusal.into())),
         }
@@ -107,10 +109,11 @@ impl UnitOfWork {
             let text = "The unit of work was rolled back, because a get in it was cancelled after it had taken a message.";
             return Err(Refusal::new(Reason::BACKED_OUT, text).into());
         }
+        self.check_connection()?;
         self.ended = true;
         self.client
             .link()
-            .ask(&Request::Commit { unit: self.number, operations: self.operations })?
+            .ask(Request::Commit { unit: self.number, operations: self.operations })?
             .done()
             .await
     }
@@ -118,7 +121,13 @@ impl UnitOfWork {
     /// Discards the puts, and returns the gets' messages to their old places with a higher backout count.
     pub async fn rollback(mut self) -> Result<(), Error> {
         self.ended = true;
-        self.client.link().ask(&Request::Rollback { unit: self.number })?.done().await
+        self.client.link().ask(Request::Rollback { unit: self.number })?.done().await
+    }
+
+    /// Only for a quick and clear error. What keeps later steps from committing alone is the commit's count.
+    fn check_connection(&mut self) -> Result<(), Refusal> {
+        let epoch = self.client.link().state.lock().epoch;
+        if *self.epoch.get_or_insert(epoch) == epoch { Ok(()) } else { Err(Refusal::unit_lost()) }
     }
 
     fn check_ours(&self, other: &Client) -> Result<(), Refusal> {

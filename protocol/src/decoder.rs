@@ -11,7 +11,7 @@ use crate::encoding::Malformed;
 use crate::frame::{Frame, HEADER};
 
 /// What the decoder found next.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Piece<F> {
     /// A frame with all of its body.
     Whole {

@@ -7,7 +7,9 @@ use bytes::BytesMut;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::{self, Malformed};
-use crate::{Address, CorrelId, Descriptor, MessageId, PutOptions, Refusal, RouteStep, SessionId, Stamp};
+use crate::{
+    Address, Continuity, CorrelId, Descriptor, MessageId, PutOptions, Refusal, RouteStep, Stamp, Ticket,
+};
 
 /// The protocol version that this crate speaks.
 pub const VERSION: u16 = 1;
@@ -85,12 +87,15 @@ frames! {
             application: String,
             /// The SVRCONN channel. None takes the supplied one.
             channel: Option<String>,
+            /// Whether the client may come back.
+            continuity: Continuity,
         },
         /// Shows that the client is alive.
         2 Heartbeat {},
         /// Ends the conversation. Open units of work roll back.
         3 Goodbye {},
-        /// Opens a queue, or makes one from a model. Answered by `Opened`.
+        /// Opens a queue, or makes one from a model. Answered by `Opened`. Under number 0, a refusal
+        /// is kept for each use of the handle.
         4 Open {
             /// A number of the client's choice that is not in use.
             handle: u32,
@@ -100,6 +105,8 @@ frames! {
             dynamic_name: Option<String>,
             /// Whether the handle counts in OPPROCS before its first put.
             producer: bool,
+            /// The last put that the handle stored before a lost connection, or 0.
+            last_stored: u64,
         },
         /// Closes a handle, and ends its gets and consumers.
         5 Close {
@@ -217,6 +224,11 @@ frames! {
         19 HoldLog {},
         /// Ends the hold. Refused if the broker had to break it.
         20 ReleaseLog {},
+        /// Lets the session forget what became of the requests below this number.
+        21 Settled {
+            /// The lowest put, acknowledgement or commit that has no answer, or the next number.
+            below: u64,
+        },
     }
 }
 
@@ -229,8 +241,8 @@ frames! {
             version: u16,
             /// The queue manager's name.
             qmgr: String,
-            /// The first 16 bytes of every message id that this client makes.
-            session: SessionId,
+            /// The session that was asked for, or else a new one.
+            ticket: Ticket,
             /// The longest body that this connection carries. A queue may take less.
             max_length: u32,
             /// The interval between heartbeats.
@@ -249,6 +261,8 @@ frames! {
         105 Opened {
             /// The name that was opened, or that of the queue made from a model.
             name: String,
+            /// Whether it made a queue that ends with it.
+            owns_queue: bool,
         },
         /// A message that the client now holds, until `Ack` or `Return`.
         106 Delivery {
@@ -293,6 +307,11 @@ frames! {
             /// What to copy.
             log: HeldLog,
         },
+        /// The put stored nothing, because an earlier one had its deduplication id.
+        113 Duplicate {
+            /// The earlier put's message.
+            original: MessageId,
+        },
     }
 }
 
@@ -303,7 +322,7 @@ pub enum PutTarget {
     Handle {
         /// The handle.
         handle: u32,
-        /// If set, the put is refused unless this request was the last put stored through the handle.
+        /// If set, the put is refused unless that one, or a later one, was stored through the handle.
         after: Option<u64>,
     },
     /// A queue that is opened for this put alone.

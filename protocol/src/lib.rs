@@ -4,6 +4,7 @@
 //! [`Outbound`] gathers them for one vectored write. `docs/protocol.md` gives the bytes.
 #![warn(missing_docs)]
 
+mod backoff;
 mod channel;
 mod decoder;
 pub mod encoding;
@@ -15,7 +16,9 @@ mod outbound;
 mod pulse;
 mod read_buffer;
 mod reason;
+mod session;
 
+pub use backoff::Backoff;
 pub use channel::{ChannelFrame, Intent, Obstacle, RouteStep, Terms};
 pub use decoder::{DecodeError, Decoder, Piece};
 pub use frame::{
@@ -30,3 +33,4 @@ pub use outbound::Outbound;
 pub use pulse::Pulse;
 pub use read_buffer::ReadBuffer;
 pub use reason::{Reason, Refusal};
+pub use session::{Continuity, Resumption, Ticket};

@@ -22,3 +22,5 @@ pub const MAX_BROWSE: u32 = 256;
 pub const MAX_REDRIVE: usize = 64;
 /// The longest name of a channel.
 pub const MAX_CHANNEL_NAME: usize = 20;
+/// The longest deduplication id or ordering key, in bytes.
+pub const MAX_LABEL: usize = 256;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_CORREL_TEXT, MAX_DESCRIPTOR, MAX_PRIORITY};
+use crate::limits::{MAX_CORREL_TEXT, MAX_DESCRIPTOR, MAX_LABEL, MAX_PRIORITY};
 use crate::{Quoted, Reason, Refusal, check_name};
 
 /// The random identity that the broker gives a client.
@@ -220,7 +220,7 @@ pub enum Persistence {
 }
 
 /// How the sender wants a message treated.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PutOptions {
     /// Whether it survives a restart.
     pub persistence: Persistence,
@@ -228,6 +228,8 @@ pub struct PutOptions {
     pub priority: Option<u8>,
     /// Milliseconds from the put until the message is discarded.
     pub expiry_ms: Option<u64>,
+    /// Within the queue's DEDUPINT, a second put with this id stores nothing.
+    pub dedup_id: Option<String>,
 }
 
 impl PutOptions {
@@ -241,7 +243,18 @@ impl PutOptions {
             let text = "The expiry is 0, so nobody could get the message. Use 1 ms or more, or none.";
             return Err(Refusal::new(Reason::EXPIRY_ERROR, text));
         }
-        Ok(())
+        check_label("deduplication id", self.dedup_id.as_deref())
+    }
+}
+
+/// An empty one is nearly always a variable that was never set, and would tie unrelated messages together.
+fn check_label(what: &str, label: Option<&str>) -> Result<(), Refusal> {
+    match label.map(str::len).filter(|length| !(1..=MAX_LABEL).contains(length)) {
+        Some(length) => Err(Refusal::new(
+            Reason::MD_ERROR,
+            format!("The {what} has {length} bytes. Give one of 1 to {MAX_LABEL}, or none."),
+        )),
+        None => Ok(()),
     }
 }
 

@@ -57,6 +57,7 @@ reasons! {
     2053 Q_FULL true "The queue holds MAXDEPTH messages.";
     2055 Q_NOT_EMPTY false "The queue still holds messages.";
     2056 Q_SPACE_NOT_AVAILABLE true "The broker's disk is full.";
+    2058 Q_MGR_NAME_ERROR false "The broker that answered is another queue manager.";
     2082 UNKNOWN_ALIAS_BASE_Q false "The alias's TARGET does not exist.";
     2085 UNKNOWN_OBJECT_NAME false "No object has this name.";
     2087 UNKNOWN_REMOTE_Q_MGR false "No route leads to the queue manager.";
@@ -86,6 +87,7 @@ reasons! {
     9011 NOT_A_DEAD_LETTER false "The message names no queue that it was meant for.";
     9012 LISTENER_FAILED true "The listener's address cannot be used.";
     9013 ATTRIBUTE_MISSING false "The definition lacks an attribute that its type needs.";
+    9014 LEASE_LOST false "The message went back to its queue first, because its lease ran out or the connection was lost.";
 }
 
 impl Reason {
@@ -133,6 +135,12 @@ impl Refusal {
     /// Joins a code and its explanation.
     pub fn new(reason: Reason, text: impl Into<String>) -> Self {
         Self { reason, text: text.into(), cause: None }
+    }
+
+    /// For a unit of work that was open when its connection ended.
+    pub fn unit_lost() -> Self {
+        let text = "The unit of work was rolled back, because the connection was lost before its commit. Do all of it again.";
+        Self { cause: Some(Reason::CONNECTION_BROKEN), ..Self::new(Reason::BACKED_OUT, text) }
     }
 
     /// The same, made safe to keep and to log: one line of bounded length. For text from another broker.

@@ -6,6 +6,8 @@ use bytes::{Buf, Bytes, BytesMut};
 use keelmq_protocol::*;
 use tokio_util::codec::Decoder as _;
 
+const TICKET: Ticket = Ticket { session: SessionId([9; 16]), secret: [8; 16] };
+
 /// Checks each frame's kind and fields against a line of `expected`, both ways.
 fn check<F: Frame + Debug + PartialEq>(frames: Vec<F>, expected: &str) {
     let mut lines = String::new();
@@ -76,7 +78,7 @@ fn the_header_is_as_documented() {
     };
     let mut outbound = Outbound::default();
     outbound.push(1, &put, "hi".into());
-    let documented = "1e000000 0600 0c00 0100000000000000  01 0151 00  00  00 00 00  00 00 00 00  6869";
+    let documented = "1f000000 0600 0d00 0100000000000000  01 0151 00  00  00 00 00 00  00 00 00 00  6869";
     assert_eq!(hex::encode(outbound.copy_to_bytes(outbound.remaining())), documented.replace(' ', ""));
 }
 
@@ -87,22 +89,42 @@ fn requests_keep_their_bytes() {
     let put = |persistence| Request::Put {
         target: PutTarget::Handle { handle: 1, after: Some(300) },
         unit: Some(2),
-        options: PutOptions { persistence, priority: Some(9), expiry_ms: Some(70_000) },
+        options: PutOptions {
+            persistence,
+            priority: Some(9),
+            expiry_ms: Some(70_000),
+            dedup_id: Some("d".into()),
+        },
         descriptor: descriptor(),
     };
     let redrive = |action| Request::Redrive { handle: 1, messages: vec![id], action, dry_run: true };
+    let hello = |continuity| Request::Hello {
+        magic: MAGIC,
+        min_version: 1,
+        max_version: 1,
+        heartbeat_ms: 10_000,
+        application: "x".into(),
+        channel: Some("C".into()),
+        continuity,
+    };
     let requests = vec![
-        Request::Hello {
-            magic: MAGIC,
-            min_version: 1,
-            max_version: 1,
-            heartbeat_ms: 10_000,
-            application: "x".into(),
-            channel: Some("C".into()),
-        },
+        hello(Continuity::None),
+        hello(Continuity::Begin),
+        hello(Continuity::Resume(Resumption {
+            qmgr: "QM".into(),
+            ticket: TICKET,
+            sent_through: 2,
+            last_delivery: 3,
+        })),
         Request::Heartbeat {},
         Request::Goodbye {},
-        Request::Open { handle: 1, address: "Q".into(), dynamic_name: Some("D*".into()), producer: true },
+        Request::Open {
+            handle: 1,
+            address: "Q".into(),
+            dynamic_name: Some("D*".into()),
+            producer: true,
+            last_stored: 2,
+        },
         Request::Close { handle: 1 },
         put(Persistence::Persistent),
         put(Persistence::NonPersistent),
@@ -123,6 +145,7 @@ fn requests_keep_their_bytes() {
         redrive(Redrive::Discard),
         Request::HoldLog {},
         Request::ReleaseLog {},
+        Request::Settled { below: 2 },
     ];
     check(requests, include_str!("golden/requests.txt"));
 }
@@ -131,17 +154,11 @@ fn requests_keep_their_bytes() {
 fn responses_keep_their_bytes() {
     let stamp = stamp();
     let responses = vec![
-        Response::Welcome {
-            version: 1,
-            qmgr: "QM".into(),
-            session: SessionId([9; 16]),
-            max_length: 2,
-            heartbeat_ms: 3,
-        },
+        Response::Welcome { version: 1, qmgr: "QM".into(), ticket: TICKET, max_length: 2, heartbeat_ms: 3 },
         Response::Heartbeat {},
         Response::Done {},
         Response::Refused { refusal: refusal() },
-        Response::Opened { name: "Q".into() },
+        Response::Opened { name: "Q".into(), owns_queue: true },
         Response::Delivery { delivery: 6, stamp: stamp.clone(), descriptor: descriptor() },
         Response::Browsed { held: true, stamp, descriptor: descriptor() },
         Response::BrowseEnd { next: Some(2) },
@@ -150,6 +167,7 @@ fn responses_keep_their_bytes() {
         Response::Traced { steps: steps() },
         Response::Redriven { refusals: vec![None, Some(refusal())] },
         Response::LogHeld { log: HeldLog { folder: "/d".into(), first: 1, last: 2, end: 3 } },
+        Response::Duplicate { original: MessageId([7; 24]) },
     ];
     check(responses, include_str!("golden/responses.txt"));
 }

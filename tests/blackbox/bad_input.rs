@@ -72,6 +72,7 @@ async fn wrong_requests_are_refused_and_a_repeated_number_ends_the_connection() 
         address: name.into(),
         dynamic_name: None,
         producer: false,
+        last_stored: 0,
     };
     for (number, (request, reason, says)) in (2..).zip([
         (open(1, "Q"), Reason::HOBJ_ERROR, "open already"),
@@ -133,7 +134,12 @@ async fn non_persistent_bodies_never_hold_more_memory_than_is_counted() {
         let mut frames = keelmq_protocol::Outbound::default();
         frames.push(
             delivery * 2,
-            &Request::Put { target: target.clone(), unit, options, descriptor: descriptor.clone() },
+            &Request::Put {
+                target: target.clone(),
+                unit,
+                options: options.clone(),
+                descriptor: descriptor.clone(),
+            },
             body.clone().into(),
         );
         frames.push(
@@ -166,6 +172,7 @@ async fn random_requests_never_stop_the_broker_or_strand_a_message() {
                     address: ["Q", "A", "M"][random.usize(..3)].into(),
                     dynamic_name: None,
                     producer: random.bool(),
+                    last_stored: 0,
                 },
                 2 => Request::Close { handle },
                 3 => Request::Get {

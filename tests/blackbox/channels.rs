@@ -183,7 +183,7 @@ async fn a_listener_starts_by_command_or_with_the_broker() {
         async |broker: &_| command(&admin(broker).await, "DISPLAY LSSTATUS(L)").await["objects"][0].take();
     for _ in 0..2 {
         let port = status(&broker).await["port"].take();
-        keelmq_client::connect(format!("127.0.0.1:{port}")).await.unwrap();
+        keelmq_client::Options::new().no_reconnect().connect(format!("127.0.0.1:{port}")).await.unwrap();
         assert_eq!(command(&admin(&broker).await, "DELETE LISTENER(L)").await["reason"], 2042);
         broker.mqsc("STOP LISTENER(L)").await.unwrap();
         assert_eq!(status(&broker).await["status"], "STOPPED");
@@ -198,7 +198,8 @@ async fn a_listener_starts_by_command_or_with_the_broker() {
 #[tokio::test]
 async fn a_client_channel_has_its_own_limits_and_the_supplied_one_has_none() {
     let broker = broker("DEF QL(Q)\nDEF CHL(APP) CHLTYPE(SVRCONN) MAXMSGL(10) MAXINST(1)").await;
-    let through = async |channel: &str| Options::new().channel(channel).connect(broker.address()).await;
+    let through =
+        async |channel: &str| Options::new().no_reconnect().channel(channel).connect(broker.address()).await;
     assert_refused(through("NONE").await, Reason::UNKNOWN_CHANNEL_NAME, &["'NONE'"]);
     let queue = through("APP").await.unwrap().queue("Q").await.unwrap();
     assert_refused(through("APP").await, Reason::CHANNEL_NOT_AVAILABLE, &["MAXINST(1)"]);

@@ -67,7 +67,12 @@ async fn prefetched_messages_that_nobody_saw_return_in_order_and_uncounted() {
 #[tokio::test]
 async fn heartbeats_free_a_silent_clients_messages_and_keep_an_idle_client() {
     let broker = broker("DEFINE QLOCAL(Q)").await;
-    let idle = Options::new().heartbeat(Duration::from_millis(400)).connect(broker.address()).await.unwrap();
+    let idle = Options::new()
+        .no_reconnect()
+        .heartbeat(Duration::from_millis(400))
+        .connect(broker.address())
+        .await
+        .unwrap();
     let queue = idle.queue("Q").await.unwrap();
     put_all(&queue, numbers(3)).await;
     let mut silent = Raw::opened(broker.address(), "Q", 1000).await;
@@ -123,8 +128,12 @@ async fn every_way_of_losing_the_broker_ends_each_call_with_a_typed_error() {
         (Signal::STOP, Reason::CONNECTION_BROKEN),
     ] {
         let broker = broker("DEFINE QLOCAL(Q)").await;
-        let client =
-            Options::new().heartbeat(Duration::from_millis(500)).connect(broker.address()).await.unwrap();
+        let client = Options::new()
+            .no_reconnect()
+            .heartbeat(Duration::from_millis(500))
+            .connect(broker.address())
+            .await
+            .unwrap();
         let queue = client.queue("Q").await.unwrap();
         let mut consumer = queue.consume().await.unwrap();
         let waiting = tokio::spawn(queue.get().wait(Duration::MAX).into_future());

@@ -142,7 +142,16 @@ async fn move_triples(from: Queue, books: Shared) -> Result<(), Error> {
 
 /// Starts clients that work until they lose the broker.
 pub async fn start_load(address: &str, books: &Shared) -> JoinSet<Result<(), Error>> {
-    let open = async |name| keelmq_client::connect(address).await.unwrap().queue(name).await.unwrap();
+    let open = async |name| {
+        keelmq_client::Options::new()
+            .no_reconnect()
+            .connect(address)
+            .await
+            .unwrap()
+            .queue(name)
+            .await
+            .unwrap()
+    };
     let mut load = JoinSet::new();
     for name in 0..3 {
         load.spawn(produce(open("PLAIN").await, name, Arc::clone(books)));

@@ -28,7 +28,11 @@ pub async fn start_named(name: &str, disk: &FakeDisk, mqsc: &str) -> Faulty {
     config.disk = Some(Arc::new(disk.clone()));
     config.segment_size = Some(SegmentSize::MIN);
     let broker = Broker::start(config).unwrap();
-    let client = keelmq_client::connect(format!("unix:{}", broker.socket().display())).await.unwrap();
+    let client = keelmq_client::Options::new()
+        .no_reconnect()
+        .connect(format!("unix:{}", broker.socket().display()))
+        .await
+        .unwrap();
     assert_eq!(client.mqsc(mqsc).await.unwrap().outcome, keelmq_client::Outcome::Done);
     Faulty { broker, client, _folder: folder }
 }
@@ -48,7 +52,7 @@ async fn no_answer_or_delivery_leaves_before_its_sync() {
     let Faulty { client: admin, broker, _folder } =
         start(&disk, "DEF QL(Q)\nDEF QL(OLD)\nDEF QL(LIGHT)").await;
     // A command holds up the later requests of its own connection.
-    let client = keelmq_client::connect(broker.address()).await.unwrap();
+    let client = keelmq_client::Options::new().no_reconnect().connect(broker.address()).await.unwrap();
     let [queue, old, light] =
         [client.queue("Q").await, client.queue("OLD").await, client.queue("LIGHT").await].map(Result::unwrap);
     put_all(&old, ["to ack", "to back out"]).await;

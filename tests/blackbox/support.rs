@@ -72,7 +72,7 @@ pub fn assert_refused(result: Result<impl Debug, Error>, reason: Reason, says: &
 }
 
 pub async fn admin(broker: &BrokerProcess) -> Client {
-    keelmq_client::connect(broker.socket()).await.unwrap()
+    keelmq_client::Options::new().no_reconnect().connect(broker.socket()).await.unwrap()
 }
 
 /// The answer to one command.
@@ -148,6 +148,7 @@ impl Raw {
             heartbeat_ms,
             application: "raw\nclient".into(),
             channel: None,
+            continuity: keelmq_protocol::Continuity::None,
         }
     }
 
@@ -155,8 +156,17 @@ impl Raw {
     pub async fn opened(address: &str, queue: &str, heartbeat_ms: u32) -> Self {
         let mut raw = Self::connect(address).await;
         raw.send(0, Self::hello(1, heartbeat_ms)).await;
-        raw.send(1, Request::Open { handle: 1, address: queue.into(), dynamic_name: None, producer: false })
-            .await;
+        raw.send(
+            1,
+            Request::Open {
+                handle: 1,
+                address: queue.into(),
+                dynamic_name: None,
+                producer: false,
+                last_stored: 0,
+            },
+        )
+        .await;
         assert!(matches!(raw.receive().await, Some(Response::Welcome { .. })));
         assert!(matches!(raw.receive().await, Some(Response::Opened { .. })));
         raw

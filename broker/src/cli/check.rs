@@ -15,6 +15,7 @@ use keelmq_storage::{Harm, Inspector};
 
 use crate::engine::Salvage;
 use crate::journal::Record;
+use crate::journal::{Entry, Mark};
 use crate::server::{LOG, REPAIRED_LOG, new_log};
 
 /// The new log is synced after so many bytes.
@@ -88,7 +89,9 @@ fn repair(data: &Path, inspector: &Inspector, salvage: &Salvage) -> anyhow::Resu
     let mut append = |record: Option<(Record, Bytes)>| {
         let is_last = record.is_none();
         record.into_iter().for_each(|(record, body)| {
-            _ = rebuilt.tail.append(|fields| encoding::encode(&record, fields), body)
+            _ = rebuilt
+                .tail
+                .append(|fields| encoding::encode(&Entry { record, mark: Mark::Plain }, fields), body)
         });
         if is_last || rebuilt.tail.waiting() >= WRITE_EVERY {
             std::iter::from_fn(|| rebuilt.tail.take_frame())

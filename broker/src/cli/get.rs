@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::{join_all, try_join_all};
-use keelmq_client::{Delivery, Get, MessageId, Queue, Reason};
+use keelmq_client::{Confirmation, Delivery, Get, MessageId, Queue, Reason};
 
 use super::locate::Target;
 use super::print;
@@ -87,10 +87,29 @@ async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
             batch.iter_mut().for_each(|message| _ = message.take_body());
             to_back_out.append(&mut batch);
         }
-        try_join_all(batch.into_iter().map(Delivery::ack_pipelined)).await?;
+        try_join_all(
+            batch.into_iter().map(|message| remove_printed(queue, message.id(), message.ack_pipelined())),
+        )
+        .await?;
     }
     try_join_all(to_back_out.into_iter().map(Delivery::backout)).await?;
     Ok(taken)
+}
+
+/// A lost connection returns a printed message to its queue. Taking it again by its id avoids a second print.
+async fn remove_printed(queue: &Queue, id: MessageId, mut removed: Confirmation) -> anyhow::Result<()> {
+    loop {
+        match removed.await {
+            Err(error) if error.reason() == Reason::LEASE_LOST => match queue.get().message_id(id).await? {
+                Some(again) => removed = again.ack_pipelined(),
+                None => {
+                    return Err(error)
+                        .context(format!("message {id} was printed, and another client may get it too"));
+                }
+            },
+            result => return Ok(result?),
+        }
+    }
 }
 
 /// Waits for one message, and takes up to `size` with those that are there already.

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use keelmq_client::{Client, Options};
+use keelmq_client::{Client, Event, Options};
 
 use crate::server::SOCKET;
 
@@ -24,6 +24,9 @@ pub struct Target {
     /// The SVRCONN channel to connect through
     #[arg(long, global = true, value_name = "NAME")]
     channel: Option<String>,
+    /// Fail as soon as the connection is lost [default: try again for 5 minutes]
+    #[arg(long, global = true)]
+    no_reconnect: bool,
 }
 
 /// The folder that holds each queue manager's data folder.
@@ -45,6 +48,7 @@ impl Target {
             .channel
             .iter()
             .fold(Options::new().application(format!("keelmq {command}")), Options::channel);
+        let options = if self.no_reconnect { options.no_reconnect() } else { options.on_event(report) };
         let client = options.connect(self.address()?).await?;
         if let Some(wanted) = self.qmgr.as_ref().filter(|wanted| *wanted != client.qmgr()) {
             bail!(
@@ -92,4 +96,12 @@ fn entries(folder: Option<PathBuf>) -> impl Iterator<Item = PathBuf> {
         .flatten()
         .flatten()
         .map(|entry| entry.path())
+}
+
+fn report(event: Event) {
+    match event {
+        Event::Lost(why) => super::remark(format_args!("{why} Reconnecting.")),
+        Event::Restored(server) => super::remark(format_args!("Reconnected to {server}.")),
+        _ => {}
+    }
 }

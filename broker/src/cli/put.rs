@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use futures_util::FutureExt;
-use keelmq_client::{Queue, Receipt};
+use keelmq_client::{MessageId, Queue, Receipt};
 use tokio::sync::mpsc;
 
 use super::locate::Target;
@@ -73,7 +73,12 @@ async fn put_each(queue: &Queue, mut input: Input, out: &mut impl Write) -> anyh
                 }
             }
         };
-        writeln!(out, "{}", stored.map_err(|error| at_line(receipts[0].0, error))?)?;
+        let (line, receipt) = &receipts[0];
+        writeln!(
+            out,
+            "{}",
+            noting_duplicate(stored.map_err(|error| at_line(*line, error))?, receipt.id(), *line)
+        )?;
         receipts.pop_front();
     }
 }
@@ -100,11 +105,22 @@ async fn put_all_or_none(queue: &Queue, mut input: Input, out: &mut impl Write) 
             ));
         }
         for (line, receipt) in receipts.drain(..) {
-            ids.push(receipt.await.map_err(|error| at_line(line, error)).context("no message was stored")?);
+            let sent = receipt.id();
+            let stored =
+                receipt.await.map_err(|error| at_line(line, error)).context("no message was stored")?;
+            ids.push(noting_duplicate(stored, sent, line));
         }
     }
     unit.commit().await?;
     Ok(ids.iter().try_for_each(|id| writeln!(out, "{id}"))?)
+}
+
+fn noting_duplicate(stored: MessageId, sent: MessageId, line: Option<u64>) -> MessageId {
+    if stored != sent {
+        let what = line.map_or_else(|| "This".to_owned(), |line| format!("Line {line}"));
+        super::remark(format_args!("{what} is a duplicate of message {stored}, and was not stored again."));
+    }
+    stored
 }
 
 fn at_line(line: Option<u64>, error: keelmq_client::Error) -> anyhow::Error {

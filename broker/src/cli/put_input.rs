@@ -45,6 +45,9 @@ pub struct Args {
     /// What a get can match: a message id, or any text
     #[arg(long, value_name = "ID")]
     correl_id: Option<String>,
+    /// Store nothing if a put with this id was stored within the queue's DEDUPINT. Line N of the input gets ID/N
+    #[arg(long, value_name = "ID")]
+    dedup_id: Option<String>,
     /// Discard the messages after this long, such as 30s
     #[arg(long, value_name = "DURATION", value_parser = super::parse_duration)]
     expiry: Option<Duration>,
@@ -70,7 +73,7 @@ fn property(text: &str) -> Result<(String, String), &'static str> {
 
 impl Args {
     /// Adds what the options say.
-    fn dress(&self, message: Message) -> Message {
+    fn dress(&self, message: Message, line: Option<u64>) -> Message {
         let mut message =
             self.property.iter().fold(message, |message, (name, value)| message.property(name, value));
         message = self.priority.into_iter().fold(message, Message::priority);
@@ -78,6 +81,11 @@ impl Args {
         message = self.correl_id.clone().into_iter().fold(message, Message::correl_id);
         message = self.reply_to.iter().fold(message, Message::reply_to);
         message = self.content_type.iter().fold(message, Message::content_type);
+        if let Some(id) = &self.dedup_id {
+            message = message.dedup_id(
+                line.filter(|_| !id.is_empty()).map_or_else(|| id.clone(), |line| format!("{id}/{line}")),
+            );
+        }
         if self.non_persistent { message.non_persistent() } else { message }
     }
 }
@@ -172,7 +180,7 @@ pub fn read(args: &Args, mut send: impl FnMut(Vec<Numbered>) -> bool) -> anyhow:
         }
     }
     ensure!(body.len() <= MAX_BODY as usize, too_long(name));
-    send(vec![(None, args.dress(Message::new(body)))]);
+    send(vec![(None, args.dress(Message::new(body), None))]);
     Ok(())
 }
 
@@ -223,7 +231,7 @@ fn read_line(
                 .with_context(|| format!("line {number} is not a message"))?,
             false => Message::new(line),
         };
-        group.push((Some(number), args.dress(message)));
+        group.push((Some(number), args.dress(message, Some(number))));
     }
     Ok(length > 0)
 }

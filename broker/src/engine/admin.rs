@@ -76,6 +76,7 @@ impl Engine {
             Status::Producers => activity.map_or(0, |activity| activity.producing_handles),
             Status::Expired => activity.map_or(0, |activity| activity.expired),
             Status::Connections => self.connections.len() as u64,
+            Status::Sessions => self.state.sessions.all.len() as u64,
             Status::Version => return Value::Text(env!("CARGO_PKG_VERSION").to_owned()),
         })
     }

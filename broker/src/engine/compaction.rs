@@ -25,6 +25,8 @@ pub enum Subject {
     Message(Id),
     Chunk(Id, u32),
     Link(Id),
+    Session(Id),
+    Claim(Id),
 }
 
 impl Subject {
@@ -35,6 +37,8 @@ impl Subject {
             Record::Message { state, .. } => Some(Self::Message(state.id)),
             Record::Chunk { message, index } => Some(Self::Chunk(*message, *index)),
             Record::Link { link, .. } => Some(Self::Link(*link)),
+            Record::Session { session, .. } => Some(Self::Session(*session)),
+            Record::Claim { id, .. } => Some(Self::Claim(*id)),
             _ => None,
         }
     }
@@ -128,6 +132,8 @@ impl State {
         match subject {
             Subject::Object(id) => self.catalog.get(id)?.logged,
             Subject::Link(id) => self.links.logged(id),
+            Subject::Session(id) => self.sessions.all.get(&id)?.1,
+            Subject::Claim(id) => self.claims.all.get(&id)?.1,
             Subject::Message(id) => self.messages[self.messages.find(id)?].home.extent(),
             Subject::Chunk(id, index) => match self.long_bodies.get(&id)?.chunks.get(&index)? {
                 Chunk::Logged(extent) => Some(*extent),
@@ -144,6 +150,10 @@ impl State {
                 Record::Message { state: self.present_state(slot), envelope }
             }
             Record::Link { link, .. } => Record::Link { link, state: self.links[link].clone() },
+            Record::Session { session, .. } => {
+                Record::Session { session, state: self.sessions.all[&session].0.clone() }
+            }
+            Record::Claim { id, .. } => Record::Claim { id, claim: self.claims.all[&id].0.clone() },
             unchanged => unchanged,
         }
     }

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keelmq_protocol::limits::MAX_BODY;
-use keelmq_protocol::{Quoted, Reason, Refusal, SessionId};
+use keelmq_protocol::{Continuity, Quoted, Reason, Refusal, Response, SessionId, Ticket};
 
 use super::admission::too_long;
 use super::handles::Handle;
 use super::put::LongPut;
 use super::readers::Reader;
+use super::sessions::Attachment;
 use super::units::{Held, OpenUnit};
-use super::{Call, Engine};
+use super::{Call, Engine, Output};
 use crate::journal::Id;
 use crate::objects::{DEFAULT_CLIENT_CHANNEL, Kind, Namespace};
 
@@ -29,8 +30,10 @@ pub struct Peer {
 /// Why a connection ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Parting {
-    /// The client closed, died or broke the protocol. A message in its hands may be the cause.
+    /// The client died or broke the protocol. A message in its hands may be the cause.
     ClientLeft,
+    /// The same, but it said that it will not come back.
+    Goodbye,
     /// No message is to blame, so no backout count rises.
     BrokerStops,
 }
@@ -39,6 +42,10 @@ pub enum Parting {
 pub(super) struct Connection {
     pub peer: Peer,
     pub session: SessionId,
+    /// None if the client will not come back.
+    pub attachment: Option<Attachment>,
+    /// Set once a newer connection has its session. It then holds nothing, and may do nothing.
+    pub fenced: Option<Refusal>,
     /// Its SVRCONN, unless the supplied one is gone.
     pub channel: Option<Id>,
     pub last_number: u64,
@@ -48,35 +55,60 @@ pub(super) struct Connection {
     pub readers: BTreeMap<u64, Reader>,
     pub held: BTreeMap<u64, Held>,
     pub last_delivery: u64,
+    /// The deliveries up to this one went through earlier connections.
+    pub lost_through: u64,
     pub units: BTreeMap<u64, OpenUnit>,
     pub long_put: Option<LongPut>,
 }
 
 impl Engine {
-    /// `session` must be random: message ids are made from it.
+    /// `ticket` must be random, and is used unless a session is resumed.
     pub fn connect(
         &mut self,
         peer: Peer,
-        session: SessionId,
+        mut ticket: Ticket,
         channel: Option<&str>,
-    ) -> Result<ConnectionId, Refusal> {
+        continuity: &Continuity,
+    ) -> Result<(ConnectionId, Ticket), Refusal> {
+        // The old connection goes first, or it would count against MAXINST.
+        let (reclaimed, last_delivery) = match continuity {
+            Continuity::Resume(resumption) => {
+                (self.reclaim_session(&peer, resumption)?, resumption.last_delivery.min(u64::MAX / 2))
+            }
+            _ => (None, 0),
+        };
         let channel = self.admit_client(&peer, channel)?;
         let id = self.new_connection_id();
+        let attachment = self.attach(id, &peer, continuity, reclaimed, &mut ticket);
         let connection = Connection {
             peer,
-            session,
+            session: ticket.session,
+            attachment,
+            fenced: None,
             channel,
             last_number: 0,
             handles: BTreeMap::new(),
             readers: BTreeMap::new(),
             held: BTreeMap::new(),
-            last_delivery: 0,
+            last_delivery,
+            lost_through: last_delivery,
             units: BTreeMap::new(),
             long_put: None,
         };
         self.connections.insert(id, connection);
         channel.into_iter().for_each(|channel| _ = self.activity_of(channel).clients.insert(id));
-        Ok(id)
+        Ok((id, ticket))
+    }
+
+    /// Sends a connection's first frame once its session is durable, and then [`Output::Resume`].
+    pub fn welcome(&mut self, Call { connection, number }: Call, response: Response) {
+        let after = if self.connection(connection).attachment.is_some() {
+            self.tail.end()
+        } else {
+            self.gate.synced()
+        };
+        self.gate.send(after, connection, Output::Reply { number, response, body: Default::default() });
+        self.gate.send(after, connection, Output::Resume);
     }
 
     pub(super) fn new_connection_id(&mut self) -> ConnectionId {
@@ -137,12 +169,22 @@ impl Engine {
         }
     }
 
+    pub fn disconnect(&mut self, id: ConnectionId, parting: Parting) {
+        self.release_all(id, parting);
+        self.connections.remove(&id);
+    }
+
     /// Rolls back what is open, and returns what is held.
     ///
     /// A consumer works on its oldest delivery, and has the rest in a buffer. So only the oldest is
     /// counted as backed out, and messages that nobody saw are not taken for poison.
-    pub fn disconnect(&mut self, id: ConnectionId, parting: Parting) {
-        let blame = parting == Parting::ClientLeft;
+    pub(super) fn release_all(&mut self, id: ConnectionId, parting: Parting) {
+        let blame = parting != Parting::BrokerStops;
+        self.connection(id)
+            .attachment
+            .take()
+            .into_iter()
+            .for_each(|attachment| self.detach(attachment, parting));
         self.abandon_long_put(id);
         self.log_holders.remove(&id);
         while let Some((&number, _)) = self.connection(id).readers.first_key_value() {
@@ -158,7 +200,7 @@ impl Engine {
         while let Some((&handle, _)) = self.connection(id).handles.first_key_value() {
             self.close(id, handle).expect("the handle is open");
         }
-        let channel = self.connections.remove(&id).and_then(|connection| connection.channel);
+        let channel = self.connection(id).channel.take();
         channel.into_iter().for_each(|channel| _ = self.activity_of(channel).clients.remove(&id));
         self.dispatch();
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::limits::MAX_NAME;
-use keelmq_protocol::{Address, Quoted, Reason, Refusal, check_name};
+use keelmq_protocol::{Address, Quoted, Reason, Refusal, Response, check_name};
 
 use super::readers::Want;
 use super::routing::{Path, Route, check_not_reserved};
@@ -43,7 +43,6 @@ pub(super) struct Activity {
 }
 
 impl Engine {
-    /// Returns the name by which others reach the queue.
     pub(super) fn open(
         &mut self,
         connection: ConnectionId,
@@ -51,7 +50,8 @@ impl Engine {
         address: &Address,
         dynamic_name: Option<&str>,
         producer: bool,
-    ) -> Result<String, Refusal> {
+        last_stored: u64,
+    ) -> Result<Response, Refusal> {
         let (handles, limit) =
             (&self.connections[&connection].handles, self.state.catalog.qmgr().rules.max_handles);
         if handles.contains_key(&handle) {
@@ -94,14 +94,25 @@ impl Engine {
             owns_queue,
             produces: producer,
             reads: false,
-            last_stored: 0,
+            last_stored,
             readers: BTreeSet::new(),
         };
         self.connection(connection).handles.insert(handle, Ok(opened));
         path.objects().for_each(|object| _ = self.activity_of(object).openers.insert((connection, handle)));
         self.activity_of(path.queue).producing_handles += u64::from(producer);
         self.depends_on = self.state.catalog.changed_at;
-        Ok(if from_model { &self.state.catalog[path.queue].name } else { &address.queue }.clone())
+        let name = if from_model { &self.state.catalog[path.queue].name } else { &address.queue }.clone();
+        Ok(Response::Opened { name, owns_queue })
+    }
+
+    /// An `Open` with no number gets no answer, so each use of its handle gives the cause.
+    pub(super) fn keep_refusal(&mut self, call: Call, handle: u32, why: &Refusal) {
+        const BEYOND_MAXHANDS: u64 = 1024;
+        let limit = self.qmgr().rules.max_handles + BEYOND_MAXHANDS;
+        let handles = &mut self.connection(call.connection).handles;
+        if call.number == 0 && (handles.len() as u64) < limit {
+            handles.entry(handle).or_insert_with(|| Err(why.clone()));
+        }
     }
 
     pub(super) fn close(&mut self, connection: ConnectionId, handle: u32) -> Result<(), Refusal> {

@@ -37,30 +37,71 @@ pub(super) struct LongPut {
 struct Admitted {
     route: Route,
     persistent: bool,
+    dedup_key: Option<Arc<str>>,
+}
+
+enum Admission {
+    New(Admitted),
+    Duplicate(MessageId),
 }
 
 impl Engine {
-    pub(super) fn put(&mut self, call: Call, put: Put, body: Bytes) -> Result<(), Refusal> {
-        let admitted = self.admit(call.connection, &put, body.len() as u64, None)?;
-        self.store(call, put, admitted, Body::Inline(body));
-        Ok(())
+    pub(super) fn put(&mut self, call: Call, put: Put, body: Bytes) -> Result<Response, Refusal> {
+        if self.was_done(call)? {
+            return Ok(self.answer_unstored(call, &put, Response::Done {}));
+        }
+        Ok(match self.admit(call, &put, body.len() as u64, None)? {
+            Admission::New(admitted) => self.store(call, put, admitted, Body::Inline(body)),
+            Admission::Duplicate(original) => {
+                self.answer_unstored(call, &put, Response::Duplicate { original })
+            }
+        })
     }
 
+    /// Answers a put whose message was stored before, once that is durable.
+    fn answer_unstored(&mut self, call: Call, put: &Put, answer: Response) -> Response {
+        self.depends_on = self.tail.end();
+        self.note_accepted(call, &put.target, put.unit);
+        answer
+    }
+
+    fn note_accepted(&mut self, call: Call, target: &PutTarget, unit: Option<u64>) {
+        self.count_operation(call.connection, unit);
+        if let PutTarget::Handle { handle, .. } = target
+            && let Ok(handle) = self.handle_of(call.connection, *handle)
+        {
+            handle.last_stored = handle.last_stored.max(call.number);
+            if !std::mem::replace(&mut handle.produces, true) {
+                let queue = handle.route.path.queue;
+                self.activity_of(queue).producing_handles += 1;
+            }
+        }
+    }
+
+    /// None means that the body is wanted.
     pub(super) fn start_long_put(
         &mut self,
         call: Call,
         request: Request,
         length: u32,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Option<Response>, Refusal> {
         let Request::Put { target, unit, options, descriptor } = request else {
             return Err(Refusal::new(Reason::PROTOCOL_ERROR, "Only a put takes so long a body."));
         };
         let put = Put { target, unit, options, descriptor };
-        let Admitted { persistent, .. } = self.admit(call.connection, &put, length.into(), None)?;
+        if self.was_done(call)? {
+            return Ok(Some(self.answer_unstored(call, &put, Response::Done {})));
+        }
+        let persistent = match self.admit(call, &put, length.into(), None)? {
+            Admission::New(admitted) => admitted.persistent,
+            Admission::Duplicate(original) => {
+                return Ok(Some(self.answer_unstored(call, &put, Response::Duplicate { original })));
+            }
+        };
         let id = self.state.take_ids(1);
         self.connection(call.connection).long_put =
             Some(LongPut { number: call.number, put, persistent, id, length, received: 0, chunks: 0 });
-        Ok(())
+        Ok(None)
     }
 
     /// Whether the body that the connection is sending is still wanted.
@@ -75,19 +116,25 @@ impl Engine {
         long.received += part.len() as u32;
         let call = Call { connection, number: long.number };
         // The queue or the disk may have filled since the last part.
-        match self.admit(connection, &long.put, long.length.into(), Some(long.persistent)) {
+        match self.admit(call, &long.put, long.length.into(), Some(long.persistent)) {
             Err(refusal) => {
                 self.state.drop_long_body(long.id);
                 self.answer(call, Err(refusal));
             }
-            Ok(admitted) => {
+            Ok(Admission::Duplicate(original)) => {
+                self.state.drop_long_body(long.id);
+                let answer = self.answer_unstored(call, &long.put, Response::Duplicate { original });
+                self.answer(call, Ok(Some(answer)));
+            }
+            Ok(Admission::New(admitted)) => {
                 self.keep(chunk, part, admitted.persistent);
                 if long.received < long.length {
                     self.connection(connection).long_put = Some(long);
                     return;
                 }
-                self.store(call, long.put, admitted, Body::Chunked { id: long.id, length: long.length });
-                self.answer(call, Ok(Some(Response::Done {})));
+                let answer =
+                    self.store(call, long.put, admitted, Body::Chunked { id: long.id, length: long.length });
+                self.answer(call, Ok(Some(answer)));
             }
         }
     }
@@ -100,29 +147,30 @@ impl Engine {
 
     fn admit(
         &mut self,
-        connection: ConnectionId,
+        call: Call,
         put: &Put,
         length: u64,
         persistent: Option<bool>,
-    ) -> Result<Admitted, Refusal> {
-        let admitted = self.check_put(connection, put, length, persistent);
-        admitted.inspect_err(|refusal| self.spoil_unit(connection, put.unit, refusal))
+    ) -> Result<Admission, Refusal> {
+        let admitted = self.check_put(call, put, length, persistent);
+        admitted.inspect_err(|refusal| self.spoil_unit(call.connection, put.unit, refusal))
     }
 
     fn check_put(
         &mut self,
-        connection: ConnectionId,
+        call: Call,
         put: &Put,
         length: u64,
         persistent: Option<bool>,
-    ) -> Result<Admitted, Refusal> {
+    ) -> Result<Admission, Refusal> {
+        let connection = call.connection;
         let route = match &put.target {
             PutTarget::Address(address) => {
                 self.resolve(address, self.connections[&connection].peer.administers)?
             }
             PutTarget::Handle { handle, after } => {
                 let handle = self.handle_of(connection, *handle)?;
-                if let Some(after) = after.filter(|after| *after != handle.last_stored) {
+                if let Some(after) = after.filter(|after| *after > handle.last_stored) {
                     let text = format!(
                         "This put follows request {after}, which was not stored. To go on, resume the producer and send again from that one."
                     );
@@ -140,27 +188,33 @@ impl Engine {
             Persistence::NonPersistent => false,
             Persistence::AsQueue => self.state.catalog[route.path.first()].rules.default_persistent,
         });
+        put.unit.map_or(Ok(()), |unit| self.check_room_in_unit(connection, unit))?;
+        // A duplicate is one even if the queue has filled since.
+        let dedup_key = put.options.dedup_id.as_ref().map(|id| self.dedup_key(&route, id));
+        if let Some(key) = &dedup_key
+            && let Some(original) = self.original_of(key, self.unit_id(connection, put.unit))?
+        {
+            return Ok(Admission::Duplicate(original));
+        }
+        if !persistent {
+            self.check_not_erased(call)?;
+        }
         self.check_queue(&route, length, persistent).inspect_err(|refusal| {
             if refusal.reason == Reason::Q_FULL {
                 self.depends_on = self.state.queue(route.path.queue).changed_at;
             }
         })?;
         self.check_disk(persistent, length)?;
-        put.unit.map_or(Ok(()), |unit| self.check_room_in_unit(connection, unit))?;
-        Ok(Admitted { route, persistent })
+        Ok(Admission::New(Admitted { route, persistent, dedup_key }))
     }
 
-    fn store(
-        &mut self,
-        call: Call,
-        put: Put,
-        Admitted { route: Route { path, onward }, persistent }: Admitted,
-        body: Body,
-    ) {
+    fn store(&mut self, call: Call, put: Put, admitted: Admitted, body: Body) -> Response {
+        let Admitted { route: Route { path, onward }, persistent, dedup_key } = admitted;
+        self.note_accepted(call, &put.target, put.unit);
         let unit = put.unit.map(|unit| self.enlist_put(call.connection, unit, persistent));
         let connection = &self.connections[&call.connection];
         let may_lighten = put.options.persistence == Persistence::Default;
-        self.store_message(NewMessage {
+        let new = NewMessage {
             queue: path.queue,
             message_id: MessageId::new(connection.session, call.number),
             persistent,
@@ -170,7 +224,20 @@ impl Engine {
             envelope: Envelope::new(self.now.wall, Arc::clone(&connection.peer.user), put.descriptor),
             body,
             unit,
-        });
+        };
+        let store = |engine: &mut Self| {
+            engine.in_one_step(dedup_key.is_some(), |engine| {
+                if let Some(key) = dedup_key {
+                    engine.claim(key, path.queue, new.message_id, unit.map(|(unit, _)| unit), persistent);
+                }
+                engine.store_message(new);
+            });
+        };
+        if unit.is_some() {
+            store(self)
+        } else {
+            self.conclude(call, store)
+        }
 
         // Inside a unit of work the answer promises nothing: the commit's does.
         let definitions = path.objects().filter_map(|object| self.state.catalog[object].logged);
@@ -178,12 +245,6 @@ impl Engine {
             None if persistent => self.tail.end(),
             _ => definitions.map(|extent| extent.end()).max().unwrap_or_default(),
         };
-        if let PutTarget::Handle { handle, .. } = put.target {
-            let handle = self.handle_of(call.connection, handle).expect("the put was admitted");
-            handle.last_stored = call.number;
-            if !std::mem::replace(&mut handle.produces, true) {
-                self.activity_of(path.queue).producing_handles += 1;
-            }
-        }
+        Response::Done {}
     }
 }

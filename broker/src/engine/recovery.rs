@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
-use keelmq_protocol::encoding;
 use keelmq_protocol::limits::MAX_BODY;
 use keelmq_storage::{Extent, Position, Tail};
 
 use super::output::Gate;
+use super::sessions::Attendances;
 use super::state::{Chunk, Kept, Object, State};
 use super::{Engine, Now};
-use crate::journal::Record;
+use crate::journal::{Entry, Mark, Record, Steps};
 use crate::objects::{
     Attributes, DEFAULT_CLIENT_CHANNEL, Kind, Namespace, SUPPLIED_DEAD_LETTER_QUEUE, Value,
 };
@@ -31,13 +31,20 @@ pub struct Origin<'a> {
 #[derive(Default)]
 pub struct Recovery {
     state: State,
+    steps: Steps<Extent>,
 }
 
 impl Recovery {
     pub fn replay(&mut self, extent: Extent, fields: &[u8]) -> Result<(), String> {
-        match encoding::decode(fields).map_err(|error| error.to_string())? {
-            Record::Message { state, .. } if !state.persistent => {}
-            record => self.state.apply(record, Kept::Log(extent))?,
+        let entry = Entry::decode(fields).map_err(|error| error.to_string())?;
+        for (extent, Entry { record, mark }) in self.steps.admit(extent, entry) {
+            match record {
+                Record::Message { state, .. } if !state.persistent => {}
+                record => self.state.apply(record, Kept::Log(extent))?,
+            }
+            if let Mark::Proves(proof) = mark {
+                self.state.note_proof(proof);
+            }
         }
         self.state.became_ready.clear();
         Ok(())
@@ -65,6 +72,8 @@ impl Recovery {
         }
         let qmgr = self.qmgr_name().unwrap_or(origin.new_qmgr_name).to_owned();
         let mut engine = Engine {
+            attendances: Attendances::after_restart(self.state.sessions.all.keys().copied()),
+            pen: Default::default(),
             state: self.state,
             gate: Gate::new(tail.end()),
             tail,
@@ -85,6 +94,9 @@ impl Recovery {
             log_folder: origin.log_folder,
             compaction_behind: false,
         };
+        if self.steps.is_unfinished() {
+            engine.record(Record::AbandonStep, true);
+        }
         // The broker ended these units, so their messages are not to blame.
         while let Some((&unit, _)) = engine.state.units.first_key_value() {
             engine.record(Record::Rollback { unit, counted: false }, true);

@@ -4,12 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelmq_protocol::encoding;
 use keelmq_storage::{Extent, Position};
 
 use super::compaction::Subject;
 use super::state::{Chunk, Kept, Object, Slot, State, Status};
-use crate::journal::{Header, Id, Record, Standing};
+use crate::journal::{Entry, Header, Id, Record, Standing, Steps};
 use crate::objects::{Attributes, Kind, Value};
 
 /// Ids are taken so far beyond the last one seen that no later record has them.
@@ -18,6 +17,7 @@ const ID_LEAP: u64 = 1 << 40;
 #[derive(Default)]
 pub struct Salvage {
     state: State,
+    steps: Steps<(Extent, bool)>,
     unreadable: BTreeSet<Position>,
     has_leapt: bool,
     /// Whether records may be gone without a trace.
@@ -35,7 +35,14 @@ impl Salvage {
 
     /// `is_intact` is false for a record that is known only from a summary, or whose body is damaged.
     pub fn replay(&mut self, extent: Extent, fields: &[u8], is_intact: bool) -> Result<(), String> {
-        let record = encoding::decode(fields).map_err(|error| error.to_string())?;
+        let entry = Entry::decode(fields).map_err(|error| error.to_string())?;
+        let counted: Vec<_> = self.steps.admit((extent, is_intact), entry).collect();
+        counted
+            .into_iter()
+            .try_for_each(|((extent, is_intact), entry)| self.apply(extent, entry.record, is_intact))
+    }
+
+    fn apply(&mut self, extent: Extent, record: Record, is_intact: bool) -> Result<(), String> {
         match &record {
             Record::Message { state, .. } if !state.persistent => return Ok(()),
             Record::Message { .. } | Record::Chunk { .. } if !is_intact => {
@@ -150,10 +157,12 @@ impl Salvage {
 
     /// What a new log needs in place of this record, if anything.
     pub fn copy(&self, extent: Extent, fields: &[u8]) -> Option<Record> {
-        let record = encoding::decode(fields).ok()?;
+        let record = Entry::decode(fields).ok()?.record;
         Subject::of(&record).filter(|subject| self.state.extent_of(*subject) == Some(extent))?;
         match self.state.brought_up_to_date(record) {
             Record::Define { object, .. } if self.named(object).is_none() => None,
+            // Its proofs may be lost, so its client must learn that the outcomes are unknown.
+            Record::Session { .. } => None,
             Record::Link { link, .. } if !self.is_sound_link(link) => None,
             Record::Link { link, mut state } => {
                 // A sender that may have forgotten what it sent must stop, and ask its operator.

@@ -10,6 +10,7 @@ mod messages;
 mod order;
 mod pages;
 mod queue;
+mod sessions;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,6 +24,7 @@ use keelmq_storage::{Extent, Position};
 pub use links::Links;
 pub use messages::{Chunk, Content, Entry, Home, LongBody, Messages, Slot, Status};
 pub use queue::Queue;
+use sessions::{Claims, Sessions};
 use slab::Slab;
 use usage::Usage;
 
@@ -43,11 +45,13 @@ pub struct State {
     queue_keys: HashMap<Id, u32>,
     pub messages: Messages,
     pub long_bodies: HashMap<Id, LongBody>,
-    /// The messages of each open unit of work. Some may be gone, or listed twice.
+    /// The messages and claims of each open unit of work. Some may be gone, or listed twice.
     pub units: BTreeMap<Id, Vec<Id>>,
     /// Ready messages that expire, soonest first.
     pub expiring: BTreeSet<(u64, Id)>,
     pub links: Links,
+    pub sessions: Sessions,
+    pub claims: Claims,
     /// Lets the messages for one queue share its name.
     destinations: BTreeSet<Arc<Address>>,
     pub usage: Usage,
@@ -136,8 +140,12 @@ impl State {
                 self.commit(unit, first_sequence, puts, end);
                 self.confirm(link, number, batch, end);
             }
+            Record::EndStep | Record::AbandonStep => {}
+            Record::Session { session, state } => self.set_session(session, state, logged),
+            Record::EndSession { session } => self.end_session(session),
+            Record::Claim { id, claim } => self.set_claim(id, claim, logged),
             Record::Rollback { unit, counted } => {
-                self.end_unit(unit, |state, slot| match state.messages[slot].status {
+                self.end_unit(unit, false, |state, slot| match state.messages[slot].status {
                     Status::Pending => state.remove(slot, end),
                     _ => state.back_out(slot, counted, end),
                 })
@@ -312,7 +320,7 @@ impl State {
 
     fn commit(&mut self, unit: Id, first_sequence: u64, puts: u32, end: Position) {
         self.saw(first_sequence + u64::from(puts));
-        self.end_unit(unit, |state, slot| match state.messages[slot].status {
+        self.end_unit(unit, true, |state, slot| match state.messages[slot].status {
             Status::Pending => {
                 state.relink(slot, |entry| {
                     (entry.status, entry.place) = (Status::Ready, entry.place.committed_at(first_sequence))
@@ -359,13 +367,15 @@ impl State {
         self.units.entry(unit).or_default().push(self.messages[slot].id);
     }
 
-    fn end_unit(&mut self, unit: Id, mut settle: impl FnMut(&mut Self, Slot)) {
+    fn end_unit(&mut self, unit: Id, is_committed: bool, mut settle: impl FnMut(&mut Self, Slot)) {
         for message in self.units.remove(&unit).unwrap_or_default() {
             if let Some(slot) =
                 self.messages.find(message).filter(|slot| self.messages.units.get(slot) == Some(&unit))
             {
                 self.messages.units.remove(&slot);
                 settle(self, slot);
+            } else {
+                self.settle_claim(message, is_committed);
             }
         }
     }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use keelmq_protocol::{Reason, Refusal};
 
 use super::state::Status;
-use super::{ConnectionId, Engine};
+use super::{Call, ConnectionId, Engine};
 use crate::journal::{Id, Record};
 
 /// The most open units of work of one connection.
@@ -22,7 +22,8 @@ pub(super) struct Held {
 pub(super) struct OpenUnit {
     id: Id,
     puts: u32,
-    gets: u32,
+    /// The puts and acknowledgements of the client that were accepted.
+    operations: u32,
     /// Whether the log knows of it.
     durable: bool,
     first_refusal: Option<Refusal>,
@@ -31,15 +32,16 @@ pub(super) struct OpenUnit {
 impl Engine {
     pub(super) fn acknowledge(
         &mut self,
-        connection: ConnectionId,
+        call: Call,
         delivery: u64,
         unit: Option<u64>,
     ) -> Result<(), Refusal> {
-        let settled = self.settle(connection, delivery, unit);
-        settled.inspect_err(|refusal| self.spoil_unit(connection, unit, refusal))
+        let settled = self.settle(call, delivery, unit);
+        settled.inspect_err(|refusal| self.spoil_unit(call.connection, unit, refusal))
     }
 
-    fn settle(&mut self, connection: ConnectionId, delivery: u64, unit: Option<u64>) -> Result<(), Refusal> {
+    fn settle(&mut self, call: Call, delivery: u64, unit: Option<u64>) -> Result<(), Refusal> {
+        let connection = call.connection;
         let message = self.take_held(connection, delivery)?;
         let Some(slot) = self.state.messages.find(message) else {
             let text = format!("The message of delivery {delivery} is gone, because its queue was deleted.");
@@ -47,12 +49,12 @@ impl Engine {
         };
         let persistent = self.state.messages[slot].is_persistent();
         let Some(unit) = unit else {
-            self.record(Record::Remove { message }, persistent);
+            self.conclude(call, |engine| engine.record(Record::Remove { message }, persistent));
             return Ok(());
         };
         self.check_room_in_unit(connection, unit).inspect_err(|_| self.release(message, false))?;
         let open = self.open_unit(connection, unit);
-        open.gets += 1;
+        open.operations += 1;
         open.durable |= persistent;
         let take = Record::Take { message, unit: open.id };
         if persistent {
@@ -75,7 +77,12 @@ impl Engine {
     }
 
     fn take_held(&mut self, connection: ConnectionId, delivery: u64) -> Result<Id, Refusal> {
-        self.connection(connection).held.remove(&delivery).map(|held| held.message).ok_or_else(|| {
+        let connection = self.connection(connection);
+        connection.held.remove(&delivery).map(|held| held.message).ok_or_else(|| {
+            if (1..=connection.lost_through).contains(&delivery) {
+                let text = "The connection was lost after this delivery, so its message went back to the queue. It will be delivered again, perhaps to another client.";
+                return Refusal::new(Reason::LEASE_LOST, text);
+            }
             let text =
                 format!("This connection does not hold delivery {delivery}. Settle each delivery once.");
             Refusal::new(Reason::UNKNOWN_DELIVERY, text)
@@ -93,14 +100,13 @@ impl Engine {
         }
     }
 
-    pub(super) fn commit(
-        &mut self,
-        connection: ConnectionId,
-        unit: u64,
-        operations: u32,
-    ) -> Result<(), Refusal> {
-        let open = self.connection(connection).units.get(&unit);
-        let accepted = open.map_or(0, |open| open.puts + open.gets);
+    pub(super) fn commit(&mut self, call: Call, unit: u64, operations: u32) -> Result<(), Refusal> {
+        let connection = call.connection;
+        let open = self.connections[&connection].units.get(&unit);
+        let accepted = open.map_or(0, |open| open.operations);
+        if open.is_none() && operations > 0 && self.resent(call).is_some() {
+            return Err(Refusal::unit_lost());
+        }
         let cause = open.and_then(|open| open.first_refusal.as_ref());
         if accepted != operations || cause.is_some() {
             let first_reason = cause.map(|cause| cause.reason);
@@ -113,7 +119,9 @@ impl Engine {
         }
         if let Some(OpenUnit { id, puts, durable, .. }) = self.connection(connection).units.remove(&unit) {
             let first_sequence = self.state.take_ids(puts.into()).0;
-            self.record(Record::Commit { unit: id, first_sequence, puts }, durable);
+            self.conclude(call, |engine| {
+                engine.record(Record::Commit { unit: id, first_sequence, puts }, durable)
+            });
         }
         Ok(())
     }
@@ -127,7 +135,7 @@ impl Engine {
     pub(super) fn check_room_in_unit(&self, connection: ConnectionId, unit: u64) -> Result<(), Refusal> {
         let (units, limit) =
             (&self.connections[&connection].units, self.state.catalog.qmgr().rules.max_uncommitted);
-        match units.get(&unit).map(|open| open.puts + open.gets) {
+        match units.get(&unit).map(|open| open.operations) {
             Some(count) if u64::from(count) >= limit => {
                 let text = format!(
                     "The unit of work holds {count} messages, and the queue manager has MAXUMSGS({limit}). \
@@ -153,6 +161,15 @@ impl Engine {
         (open.id, open.puts - 1)
     }
 
+    pub(super) fn count_operation(&mut self, connection: ConnectionId, unit: Option<u64>) {
+        unit.into_iter().for_each(|unit| self.open_unit(connection, unit).operations += 1);
+    }
+
+    /// None until its first use.
+    pub(super) fn unit_id(&self, connection: ConnectionId, unit: Option<u64>) -> Option<Id> {
+        self.connections[&connection].units.get(&unit?).map(|open| open.id)
+    }
+
     /// Keeps the cause for the commit's refusal. With no room for the unit, the commit's count tells.
     pub(super) fn spoil_unit(&mut self, connection: ConnectionId, unit: Option<u64>, why: &Refusal) {
         let units = &self.connections[&connection].units;
@@ -166,7 +183,7 @@ impl Engine {
         units.entry(unit).or_insert_with(|| OpenUnit {
             id: self.state.take_ids(1),
             puts: 0,
-            gets: 0,
+            operations: 0,
             durable: false,
             first_refusal: None,
         })

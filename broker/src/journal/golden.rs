@@ -1,6 +1,6 @@
 //! The bytes of every kind of record. A released record must keep them for ever.
 
-use keelmq_protocol::encoding;
+use keelmq_protocol::{SessionId, Ticket, encoding};
 
 use super::*;
 
@@ -54,7 +54,11 @@ fn records_keep_their_bytes() {
             ..LinkState::new(object, "P".into())
         },
     };
-    let values = [Value::Number(300), Value::Text("t".into()), Value::Flag(true)];
+    let values = [Value::Number(300), Value::Text("t".into()), Value::Flag(true), Value::Time(2)];
+    let ticket = Ticket { session: SessionId([9; 16]), secret: [8; 16] };
+    let mut session = SessionState { ticket, user: "u".into(), done: Default::default() };
+    session.done.forget_below(70);
+    session.done.insert(130);
     let mut records = vec![
         Record::Checkpoint { next_id: 1 << 40 },
         Record::Define {
@@ -84,6 +88,14 @@ fn records_keep_their_bytes() {
         Record::Confirm { link, number: 6, batch: 7 },
         Record::Unbind { link },
         Record::Receive { link, number: 6, batch: 7, unit, first_sequence: 8, puts: 9 },
+        Record::EndStep,
+        Record::AbandonStep,
+        Record::Session { session: link, state: session },
+        Record::EndSession { session: link },
+        Record::Claim {
+            id: link,
+            claim: Claim { key: "Q k".into(), message_id: MessageId([7; 24]), until: 6, unit: Some(unit) },
+        },
     ];
     records.extend(Kind::ALL.map(|kind| Record::Define {
         object,
@@ -93,10 +105,12 @@ fn records_keep_their_bytes() {
     }));
 
     let mut lines = String::new();
-    for record in records {
+    let marks = [Mark::InStep, Mark::Proves(Proof { session: link, number: 6, settled: 7 })];
+    for (record, mark) in records.into_iter().zip(marks.into_iter().chain(std::iter::repeat(Mark::Plain))) {
+        let record = Entry { record, mark };
         let mut bytes = bytes::BytesMut::new();
         encoding::encode(&record, &mut bytes);
-        assert_eq!(encoding::decode::<Record>(&bytes).unwrap(), record);
+        assert_eq!(Entry::decode(&bytes).unwrap(), record);
         lines += &(hex::encode(bytes) + "\n");
     }
     assert!(lines == include_str!("golden.txt"), "the records are now:\n{lines}");

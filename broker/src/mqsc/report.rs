@@ -82,6 +82,7 @@ impl Report {
             let value = |value: &Value| match value {
                 Value::Number(number) => json!(number),
                 Value::Text(text) => json!(text),
+                Value::Time(millis) => json!(*millis as f64 / 1000.0),
                 Value::Flag(on) => json!(on),
             };
             row.iter().map(|(name, found)| (name.to_ascii_lowercase(), value(found))).collect()

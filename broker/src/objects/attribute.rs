@@ -1,6 +1,7 @@
 //! One row of an attribute table, and how text becomes its value.
 
 use std::fmt;
+use std::time::Duration;
 
 use keelmq_protocol::{Quoted, check_name};
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ pub enum Value {
     Number(u64),
     Text(String),
     Flag(bool),
+    /// In milliseconds.
+    Time(u64),
 }
 
 impl fmt::Display for Value {
@@ -18,6 +21,7 @@ impl fmt::Display for Value {
         match self {
             Self::Number(number) => number.fmt(f),
             Self::Text(text) => text.fmt(f),
+            Self::Time(millis) => f.write_str(&show_time(*millis)),
             Self::Flag(on) => f.write_str(if *on { "YES" } else { "NO" }),
         }
     }
@@ -31,6 +35,8 @@ pub enum Type {
     Size(u64, u64),
     /// DEFAULT, or up to so many whole megabytes. A plain number counts megabytes.
     Megabytes(u64),
+    /// Milliseconds, written with a unit. A plain number counts seconds.
+    Time(u64, u64),
     Choice(&'static [&'static str]),
     /// Written `NAME`, `NONAME`, `NAME(YES)` or `NAME(NO)`.
     Flag,
@@ -50,6 +56,9 @@ impl fmt::Display for Type {
             Self::Number(min, max) => write!(f, "a number from {min} to {max}"),
             Self::Size(min, max) => write!(f, "{min} to {max} bytes, or a size such as 64KB or 4MB"),
             Self::Megabytes(max) => write!(f, "DEFAULT, 1 to {max} megabytes, or a size such as 2GB"),
+            Self::Time(min, max) => {
+                write!(f, "a time from {} to {}, such as 30s", show_time(*min), show_time(*max))
+            }
             Self::Choice(choices) => f.write_str(&choices.join(" or ")),
             Self::Flag => f.write_str("YES or NO"),
             Self::Text(max) => write!(f, "text of up to {max} characters"),
@@ -72,6 +81,7 @@ pub enum Status {
     Expired,
     Damaged,
     Connections,
+    Sessions,
     Version,
 }
 
@@ -146,6 +156,8 @@ impl Attribute {
         match self.values {
             Type::Number(min, max) => in_range(word.parse().ok(), min, max),
             Type::Size(min, max) => in_range(parse_size(&word), min, max),
+            Type::Time(min, max) => in_range(parse_time(&word), min, max)
+                .map(|value| if let Value::Number(millis) = value { Value::Time(millis) } else { value }),
             Type::Megabytes(_) if word == "DEFAULT" => Ok(Value::Text(word)),
             Type::Megabytes(max) => {
                 in_range(word.parse().ok().or_else(|| Some(parse_size(&word)?.div_ceil(1 << 20))), 1, max)
@@ -196,6 +208,26 @@ pub fn parse_size(text: &str) -> Option<u64> {
         _ => return None,
     };
     digits.parse::<u64>().ok()?.checked_mul(1 << shift)
+}
+
+/// Reads `30`, `500ms` or `1h30m`, in either case, as milliseconds.
+fn parse_time(text: &str) -> Option<u64> {
+    let time = text
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(&text.to_ascii_lowercase()))
+        .ok()?;
+    Some(time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
+}
+
+/// In the largest unit that holds it exactly, and with no space, so that MQSC can read it back.
+fn show_time(millis: u64) -> String {
+    let units = [(3_600_000, "h"), (60_000, "m"), (1000, "s")];
+    match units.into_iter().find(|(size, _)| millis.is_multiple_of(*size)) {
+        _ if millis == 0 => "0".to_owned(),
+        Some((size, unit)) => format!("{}{unit}", millis / size),
+        None => format!("{millis}ms"),
+    }
 }
 
 #[cfg(test)]

@@ -2,10 +2,11 @@
 
 use keelmq_protocol::limits::MAX_BODY;
 
-use super::Type::{Choice, Flag, Megabytes, Name, Number, QueueName, Size, Text};
+use super::Type::{Choice, Flag, Megabytes, Name, Number, QueueName, Size, Text, Time};
 use super::{Attribute, Role, Status, Type};
 
 pub(super) const MANY: u64 = 999_999_999;
+const WEEK: u64 = 7 * 24 * 3_600_000;
 const SWITCH: Type = Choice(&["ENABLED", "DISABLED"]);
 pub(super) const YES_NO: Type = Choice(&["YES", "NO"]);
 
@@ -30,8 +31,10 @@ pub const QMGR: &[Attribute] = &[
     row("DEFXMITQ", QueueName, "", "The transmission queue for any queue manager that has no other route."),
     row("MAXHOPS", Number(1, 32), "16", "A message that has crossed so many channels is not passed on. Past it, 9008."),
     row("MAXLOGSZ", Size(0, 1 << 50), "0", "While the log's segments take more, puts are refused with 2056. 0 is no limit. Up to 8 spare segments come on top."),
+    row("SESSINT", Time(1000, WEEK), "30m", "How long the broker keeps the session of a client that has lost its connection. A restart begins the time again."),
     Attribute::count("CURLOGSZ", Status::LogSize, "The bytes that the log's segments take."),
     Attribute::count("CONNS", Status::Connections, "The clients that are connected."),
+    Attribute::count("SESSIONS", Status::Sessions, "The sessions of clients that reconnect, with those that have no connection now."),
     row("VERSION", Text(32), "", "The version of keelmq.").role(Role::Status(Status::Version)),
 ];
 
@@ -49,13 +52,14 @@ mod queue {
     pub const MSGDLVSQ: Attribute = row("MSGDLVSQ", Choice(&["PRIORITY", "FIFO"]), "PRIORITY", "The order of delivery. FIFO queues each new message as if it had priority DEFPRTY.");
     pub const SHARE: Attribute = row("SHARE", Flag, "YES", "NOSHARE lets one handle get at a time. Others are refused with 2042.");
     pub const HARDENBO: Attribute = row("HARDENBO", Flag, "YES", "Backout counts always survive a restart.").role(Role::NoEffect);
+    pub const DEDUPINT: Attribute = row("DEDUPINT", Time(1, WEEK), "1h", "For so long after a put with a deduplication id, another with that id stores nothing. For a remote queue, set it on the transmission queue.");
     pub const USAGE: Attribute = row("USAGE", Choice(&["NORMAL", "XMITQ"]), "NORMAL", "XMITQ holds messages for a channel. Only an empty queue can change.");
 }
 use queue::*;
 
 #[rustfmt::skip]
 pub const QLOCAL: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
     Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
     Attribute::count("CURFSIZE", Status::QueueSize, "The megabytes of their bodies, rounded up."),
@@ -74,7 +78,7 @@ pub const QALIAS: &[Attribute] = &[
 
 #[rustfmt::skip]
 pub const QMODEL: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
     row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
 ];
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use keelmq_protocol::limits::MAX_SCRIPT;
 use keelmq_protocol::{
-    Decoder, Piece, Pulse, Quoted, Reason, Refusal, Request, Response, SessionId, VERSION,
+    Continuity, Decoder, Piece, Pulse, Quoted, Reason, Refusal, Request, Response, SessionId, Ticket, VERSION,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::codec::Decoder as _;
@@ -50,25 +50,36 @@ pub struct Hello {
     pub heartbeat_ms: u32,
     pub application: String,
     pub channel: Option<String>,
+    pub continuity: Continuity,
 }
 
 pub async fn serve<S: Socket>(shared: Arc<Shared>, wire: Wire<S>, origin: &str, peer: Peer, hello: Hello) {
-    let mut session = SessionId([0; 16]);
-    getrandom::fill(&mut session.0).expect("the system's random source worked at start");
-    let (id, mailbox) = match shared
-        .admit(|engine| engine.connect(peer.clone(), session, hello.channel.as_deref()).map(Some))
-    {
+    let mut ticket = Ticket { session: SessionId([0; 16]), secret: [0; 16] };
+    for part in [&mut ticket.session.0, &mut ticket.secret] {
+        getrandom::fill(part).expect("the system's random source worked at start");
+    }
+    let mut heartbeat_ms = hello.heartbeat_ms;
+    let admitted = shared.admit(|engine| {
+        let (id, ticket) =
+            engine.connect(peer.clone(), ticket, hello.channel.as_deref(), &hello.continuity)?;
+        let (max_length, most_seconds) = engine.client_terms(id);
+        let most_ms = most_seconds
+            .map_or(LONGEST_HEARTBEAT_MS, |seconds| LONGEST_HEARTBEAT_MS.min(seconds as u32 * 1000));
+        heartbeat_ms = heartbeat_ms.clamp(SHORTEST_HEARTBEAT_MS, most_ms);
+        let welcome = Response::Welcome {
+            version: VERSION,
+            qmgr: shared.qmgr.clone(),
+            ticket,
+            max_length,
+            heartbeat_ms,
+        };
+        engine.welcome(Call { connection: id, number: hello.number }, welcome);
+        Ok(Some(id))
+    });
+    let (id, mailbox) = match admitted {
         Ok(admitted) => admitted.expect("a client that is not refused has a connection"),
         Err(refusal) => return greeting::refuse(wire, origin, refusal).await,
     };
-    let (max_length, most_seconds) = shared.with_engine(|engine| engine.client_terms(id));
-    let most_ms =
-        most_seconds.map_or(LONGEST_HEARTBEAT_MS, |seconds| LONGEST_HEARTBEAT_MS.min(seconds as u32 * 1000));
-    let heartbeat_ms = hello.heartbeat_ms.clamp(SHORTEST_HEARTBEAT_MS, most_ms);
-    let mut outbox = Outbox::default();
-    let welcome =
-        Response::Welcome { version: VERSION, qmgr: shared.qmgr.clone(), session, max_length, heartbeat_ms };
-    outbox.outbound.push(hello.number, &welcome, Bytes::new());
 
     let name = format!("{} from {origin}", Quoted(&hello.application));
     tracing::debug!("{name} connected.");
@@ -81,10 +92,11 @@ pub async fn serve<S: Socket>(shared: Arc<Shared>, wire: Wire<S>, origin: &str, 
         mailbox,
         wire,
         decoder,
-        outbox,
+        outbox: Outbox::default(),
         pulse,
         uptake,
-        pauses: 0,
+        // Until the welcome has left.
+        pauses: 1,
         batch: Vec::new(),
         script: None,
     };
@@ -306,7 +318,7 @@ impl<S: Socket> Connection<S> {
         let (parting, last) = match end {
             End::Lost => (Parting::ClientLeft, None),
             End::Garbled => (Parting::BrokerStops, None),
-            End::Goodbye { number } => (Parting::ClientLeft, Some((number, Response::Done {}))),
+            End::Goodbye { number } => (Parting::Goodbye, Some((number, Response::Done {}))),
             End::Refused(refusal, parting) => (parting, Some((0, Response::Refused { refusal }))),
         };
         self.shared.with_engine(|engine: &mut Engine| {

@@ -88,6 +88,7 @@ pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, Caller { origin, c
             heartbeat_ms,
             application,
             channel,
+            continuity,
         }) => match check_version(&application, min_version, max_version).and(client) {
             Ok(peer) => {
                 return connection::serve(
@@ -95,7 +96,7 @@ pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, Caller { origin, c
                     wire,
                     &origin,
                     peer,
-                    Hello { number, heartbeat_ms, application, channel },
+                    Hello { number, heartbeat_ms, application, channel, continuity },
                 )
                 .await;
             }

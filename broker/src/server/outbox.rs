@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
-use keelmq_protocol::{Outbound, Reason, Refusal, encoding};
+use keelmq_protocol::{Outbound, Reason, Refusal};
 use keelmq_storage::{Error, Pinned, Reader};
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinHandle;
@@ -14,6 +14,7 @@ use tokio::task::JoinHandle;
 use super::shared::{Mailbox, Shared};
 use super::wire::{Socket, Wire};
 use crate::engine::{Outgoing, Output, Source};
+use crate::journal::Entry;
 use crate::journal::Record;
 
 const FILL_TO: usize = 512 << 10;
@@ -136,7 +137,7 @@ impl Outbox {
         let (envelope, body) = match &message.content {
             Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
             Source::Log(pinned) => match self.fetch(pinned, message.chunks.is_empty(), &shared.reader) {
-                Some(Ok(record)) => match encoding::decode(&record.fields) {
+                Some(Ok(record)) => match Entry::decode(&record.fields).map(|entry| entry.record) {
                     Ok(Record::Message { envelope, .. }) => (envelope, record.body),
                     _ => unreachable!("the record passed its checksum, and was logged as a message"),
                 },

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use bytes::{Bytes, BytesMut};
-use keelmq_protocol::{Decoder, Piece, PutTarget, Reason, Request, Response, Selector, SessionId};
+use keelmq_protocol::{
+    Continuity, Decoder, Piece, PutOptions, PutTarget, Reason, Request, Response, Resumption, Selector,
+    SessionId, Ticket,
+};
 use keelmq_storage::SegmentSize;
 use tokio_util::codec::Decoder as _;
 
 use super::Reached;
 use super::model::{Model, Number};
-use crate::engine::{ConnectionId, Engine, Peer};
+use crate::engine::{Call, ConnectionId, Engine, Peer};
 
 const MAX_HELD: usize = 4;
 const MAX_UNANSWERED: usize = 8;
@@ -24,32 +27,73 @@ struct Work {
 pub struct Client {
     side: usize,
     pub connection: ConnectionId,
+    ticket: Ticket,
     last_number: u64,
-    unanswered: BTreeMap<u64, Work>,
+    last_delivery: u64,
+    pub is_open: bool,
+    /// With the pieces to send again.
+    unanswered: BTreeMap<u64, (Work, Vec<Piece<Request>>)>,
     /// One get at a time, so that deliveries show the queue's order.
     getting: Option<u64>,
     held: Vec<(u64, Number)>,
     unit: Option<(u64, Work)>,
 }
 
+fn connect(
+    engine: &mut Engine,
+    random: &mut fastrand::Rng,
+    continuity: Continuity,
+) -> (ConnectionId, Ticket) {
+    let ticket = Ticket { session: SessionId(random.u128(..).to_le_bytes()), secret: [1; 16] };
+    let (connection, ticket) =
+        engine.connect(Peer { user: "".into(), administers: false }, ticket, None, &continuity).unwrap();
+    engine.welcome(Call { connection, number: 0 }, Response::Heartbeat {});
+    (connection, ticket)
+}
+
 impl Client {
     pub fn connect(side: usize, engine: &mut Engine, random: &mut fastrand::Rng) -> Self {
-        let connection = engine
-            .connect(
-                Peer { user: "".into(), administers: false },
-                SessionId(random.u128(..).to_le_bytes()),
-                None,
-            )
-            .unwrap();
+        let (connection, ticket) = connect(engine, random, Continuity::Begin);
         Self {
             side,
             connection,
+            ticket,
             last_number: 0,
+            last_delivery: 0,
+            is_open: false,
             unanswered: BTreeMap::new(),
             getting: None,
             held: Vec::new(),
             unit: None,
         }
+    }
+
+    /// Takes its session to a new connection. What it held is lost, and it finds out the rest by asking again.
+    pub fn resume(&mut self, engine: &mut Engine, random: &mut fastrand::Rng) {
+        let Self { ticket, last_number: sent_through, last_delivery, .. } = *self;
+        let resumption = Resumption { qmgr: engine.qmgr().name.clone(), ticket, sent_through, last_delivery };
+        (self.connection, self.ticket) = connect(engine, random, Continuity::Resume(resumption));
+        assert!(self.ticket == ticket || sent_through == 0, "a session is lost");
+        (self.is_open, self.getting, self.held, self.unit) = (false, None, Vec::new(), None);
+    }
+
+    /// The first requests on a connection, once it is welcomed.
+    pub fn open(&mut self) -> Vec<Piece<Request>> {
+        self.is_open = true;
+        let open = Request::Open {
+            handle: 1,
+            address: "Q".into(),
+            dynamic_name: None,
+            producer: false,
+            last_stored: 0,
+        };
+        let again = self.unanswered.values().flat_map(|(_, pieces)| pieces.clone());
+        [Piece::Whole { number: 0, frame: open, body: Bytes::new() }].into_iter().chain(again).collect()
+    }
+
+    fn await_answer(&mut self, work: Work, pieces: Vec<Piece<Request>>) -> Vec<Piece<Request>> {
+        self.unanswered.insert(self.last_number, (work, pieces.clone()));
+        pieces
     }
 
     pub fn has_work(&self) -> bool {
@@ -59,7 +103,7 @@ impl Client {
     pub fn lose_connection(&mut self, model: &mut Model) {
         std::mem::take(&mut self.unanswered)
             .into_values()
-            .for_each(|work| model.got_no_answer(work.puts, &work.gets));
+            .for_each(|(work, _)| model.got_no_answer(work.puts, &work.gets));
     }
 
     pub fn next_request(
@@ -68,13 +112,14 @@ impl Client {
         model: &mut Model,
         is_stormy: bool,
     ) -> Vec<Piece<Request>> {
+        if !self.is_open {
+            return Vec::new();
+        }
         self.last_number += 1;
         let number = self.last_number;
         let whole = |frame| vec![Piece::Whole { number, frame, body: Bytes::new() }];
         match random.u8(..20) {
-            _ if number == 1 => {
-                whole(Request::Open { handle: 1, address: "Q".into(), dynamic_name: None, producer: false })
-            }
+            19 => whole(Request::Settled { below: self.unanswered.keys().next().copied().unwrap_or(number) }),
             _ if self.unanswered.len() >= MAX_UNANSWERED => Vec::new(),
             0..6 if is_stormy && (self.side == 0 || random.u8(..3) == 0) => self.put(random, model),
             6..12 if self.getting.is_none() && self.held.len() < MAX_HELD => {
@@ -97,8 +142,10 @@ impl Client {
                     }
                     _ => {
                         model.sent_commit(&[], &[message]);
-                        self.unanswered.insert(number, Work { puts: Vec::new(), gets: vec![message] });
-                        whole(Request::Ack { delivery, unit: None })
+                        self.await_answer(
+                            Work { puts: Vec::new(), gets: vec![message] },
+                            whole(Request::Ack { delivery, unit: None }),
+                        )
                     }
                 }
             }
@@ -107,8 +154,7 @@ impl Client {
                 Some((unit, work)) => {
                     let operations = (work.puts.len() + work.gets.len()) as u32;
                     model.sent_commit(&work.puts, &work.gets);
-                    self.unanswered.insert(number, work);
-                    whole(Request::Commit { unit, operations })
+                    self.await_answer(work, whole(Request::Commit { unit, operations }))
                 }
                 None => Vec::new(),
             },
@@ -126,18 +172,25 @@ impl Client {
             work.puts.push(message);
             Some(*unit)
         } else {
-            self.unanswered.insert(number, Work { puts: vec![message], gets: Vec::new() });
             None
         };
         let target = PutTarget::Address(["Q@A", "Q@B"][destination].into());
-        let frame =
-            Request::Put { target, unit, options: Default::default(), descriptor: Default::default() };
+        // The id never repeats. It makes the put a step of two records.
+        let options =
+            PutOptions { dedup_id: random.bool().then(|| message.to_string()), ..Default::default() };
+        let frame = Request::Put { target, unit, options, descriptor: Default::default() };
         let piece = SegmentSize::MIN.max_body() as usize;
-        if body.len() <= piece {
-            return vec![Piece::Whole { number, frame, body: body.into() }];
+        let pieces = if body.len() <= piece {
+            vec![Piece::Whole { number, frame, body: body.into() }]
+        } else {
+            let parts = body.chunks(piece).map(|part| Piece::Part(Bytes::copy_from_slice(part)));
+            [Piece::Start { number, frame, length: body.len() as u32 }].into_iter().chain(parts).collect()
+        };
+        if in_unit {
+            pieces
+        } else {
+            self.await_answer(Work { puts: vec![message], gets: Vec::new() }, pieces)
         }
-        let parts = body.chunks(piece).map(|part| Piece::Part(Bytes::copy_from_slice(part)));
-        [Piece::Start { number, frame, length: body.len() as u32 }].into_iter().chain(parts).collect()
     }
 
     pub fn hear(&mut self, bytes: Bytes, model: &mut Model, reached: &mut Reached) {
@@ -146,7 +199,7 @@ impl Client {
             panic!("an answer is not one frame: {decoded:?}")
         };
         self.getting.take_if(|get| *get == number);
-        match (frame, self.unanswered.remove(&number)) {
+        match (frame, self.unanswered.remove(&number).map(|(work, _)| work)) {
             (Response::Delivery { delivery, .. }, _) => {
                 let message = model.delivered(self.side, &body);
                 let in_unit = self.unit.iter().flat_map(|(_, work)| &work.gets);
@@ -155,6 +208,7 @@ impl Client {
                     "message {message} is doubled"
                 );
                 reached.crossed += u64::from(self.side == 1);
+                self.last_delivery = delivery;
                 self.held.push((delivery, message));
             }
             (Response::Done {}, Some(work)) => model.took_effect(&work.puts, &work.gets),
@@ -163,12 +217,14 @@ impl Client {
                     Reason::Q_FULL,
                     Reason::Q_SPACE_NOT_AVAILABLE,
                     Reason::BACKED_OUT,
+                    Reason::LEASE_LOST,
                     Reason::NO_MSG_AVAILABLE,
                 ];
                 assert!(expected.contains(&refusal.reason), "{refusal}");
                 reached.full_disk_refusals += u64::from(refusal.reason == Reason::Q_SPACE_NOT_AVAILABLE);
                 work.into_iter().for_each(|work| model.was_refused(&work.puts, &work.gets));
             }
+            (Response::Duplicate { .. }, _) => panic!("an id was used up by a put that did not take effect"),
             _ => {}
         }
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use keelmq_protocol::{Outbound, encoding};
+use keelmq_protocol::Outbound;
 use keelmq_storage::disk::{Disk, FakeDisk};
 use keelmq_storage::{Error, NewLog, Pinned, Reader, SegmentSize, Writer};
 
 use crate::engine::{Engine, Origin, Output, Recovery, Source};
-use crate::journal::Record;
+use crate::journal::{Entry, Record};
 use crate::mqsc;
 use crate::upkeep::Upkeep;
 
@@ -115,7 +115,9 @@ impl Node {
                     Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
                     Source::Log(pinned) => {
                         let record = self.read(pinned);
-                        let Ok(Record::Message { envelope, .. }) = encoding::decode(&record.fields) else {
+                        let Ok(Record::Message { envelope, .. }) =
+                            Entry::decode(&record.fields).map(|entry| entry.record)
+                        else {
                             panic!("an entry points to another record")
                         };
                         (envelope, record.body)

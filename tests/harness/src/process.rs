@@ -85,9 +85,9 @@ impl BrokerProcess {
         memory_of(self.child.id())
     }
 
-    /// Connects over TCP.
+    /// Connects over TCP, for as long as this run of the broker lasts: the next has another port.
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        Ok(keelmq_client::connect(&self.address).await?)
+        Ok(keelmq_client::Options::new().no_reconnect().connect(&self.address).await?)
     }
 
     /// Runs commands that must succeed, and returns what they print.

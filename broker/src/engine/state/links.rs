@@ -69,8 +69,7 @@ impl State {
         let link = self.links.entry(id);
         link.state = state;
         let replaced = std::mem::replace(&mut link.logged, logged);
-        logged.into_iter().for_each(|extent| self.usage.add(extent));
-        replaced.into_iter().for_each(|extent| self.usage.remove(extent));
+        self.usage.replace(replaced, logged);
     }
 
     pub(super) fn delete_links(&mut self, channel: Id) {

@@ -35,6 +35,11 @@ impl Usage {
         self.live -= u64::from(extent.length());
     }
 
+    pub(super) fn replace(&mut self, old: Option<Extent>, new: Option<Extent>) {
+        new.into_iter().for_each(|extent| self.add(extent));
+        old.into_iter().for_each(|extent| self.remove(extent));
+    }
+
     pub(super) fn remove_chunk(&mut self, chunk: Chunk) {
         match chunk {
             Chunk::Logged(extent) => self.remove(extent),

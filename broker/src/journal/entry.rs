@@ -1,0 +1,68 @@
+//! A record as it lies in the log: with a mark that ties it to its request, or to the records around it.
+
+use keelmq_protocol::encoding::{self, Malformed};
+use serde::{Deserialize, Serialize};
+
+use super::{Id, Record};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub record: Record,
+    pub mark: Mark,
+}
+
+impl Entry {
+    pub fn decode(fields: &[u8]) -> Result<Self, Malformed> {
+        encoding::decode(fields)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mark {
+    Plain,
+    /// The record counts only once its step has an [`Record::EndStep`].
+    InStep,
+    /// The record is the one by which a request took effect.
+    Proves(Proof),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proof {
+    pub session: Id,
+    pub number: u64,
+    /// The client will not ask again about a lower number.
+    pub settled: u64,
+}
+
+/// Holds back the records of a step during replay, until it is known to be whole.
+#[derive(Debug)]
+pub struct Steps<T>(Vec<(T, Entry)>);
+
+impl<T> Default for Steps<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Steps<T> {
+    /// Returns the entries that count from here on, in order.
+    pub fn admit(&mut self, place: T, entry: Entry) -> impl Iterator<Item = (T, Entry)> {
+        let last = match (entry.mark, &entry.record) {
+            (Mark::InStep, _) => {
+                self.0.push((place, entry));
+                return self.0.drain(..0).chain(None);
+            }
+            (_, Record::AbandonStep) => {
+                self.0.clear();
+                None
+            }
+            _ => Some((place, entry)),
+        };
+        self.0.drain(..).chain(last)
+    }
+
+    /// Whether the log ends inside a step.
+    pub fn is_unfinished(&self) -> bool {
+        !self.0.is_empty()
+    }
+}

@@ -1,0 +1,99 @@
+//! What the broker remembers of a client, so that a request that is sent again takes effect once.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use keelmq_protocol::{MessageId, Ticket};
+use serde::{Deserialize, Serialize};
+
+use super::Id;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SessionState {
+    pub ticket: Ticket,
+    pub user: Arc<str>,
+    pub done: Done,
+}
+
+/// The numbers of the requests that took effect. A high-water mark would confirm a refused put.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Done {
+    /// Nothing is known of lower numbers.
+    floor: u64,
+    /// A bit for each number, from the multiple of 64 at or below `floor`.
+    words: VecDeque<u64>,
+}
+
+impl Done {
+    /// The most numbers that it covers. Past them the floor rises, so a session's record stays small.
+    pub const SPAN: u64 = 1 << 18;
+
+    pub fn floor(&self) -> u64 {
+        self.floor
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.words.iter().all(|word| *word == 0)
+    }
+
+    /// None if it has been forgotten.
+    pub fn contains(&self, number: u64) -> Option<bool> {
+        let word = || self.words.get(usize::try_from(number / 64 - self.floor / 64).ok()?);
+        (number >= self.floor).then(|| word().is_some_and(|word| word >> (number % 64) & 1 == 1))
+    }
+
+    pub fn insert(&mut self, number: u64) {
+        self.forget_below(number.saturating_sub(Self::SPAN));
+        if number >= self.floor {
+            let index = (number / 64 - self.floor / 64) as usize;
+            self.words.resize(self.words.len().max(index + 1), 0);
+            self.words[index] |= 1 << (number % 64);
+        }
+    }
+
+    pub fn forget_below(&mut self, floor: u64) {
+        if floor > self.floor {
+            self.words.drain(..(floor / 64 - self.floor / 64).min(self.words.len() as u64) as usize);
+            self.words.front_mut().into_iter().for_each(|word| *word &= u64::MAX << (floor % 64));
+            self.floor = floor;
+        }
+    }
+}
+
+/// A deduplication id that a put has used.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// The queue's address, a space, and the id.
+    pub key: Arc<str>,
+    pub message_id: MessageId,
+    /// When it lapses, by the wall clock.
+    pub until: u64,
+    /// The unit of work that has yet to commit the put.
+    pub unit: Option<Id>,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_set_and_stays_small() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut done, mut expected, mut number) = (Done::default(), BTreeSet::new(), 0);
+        for _ in 0..5000 {
+            number += 1 << if random.u8(..200) == 0 { random.u8(..40) } else { random.u8(..7) };
+            done.insert(number);
+            expected.insert(number);
+            if random.u8(..20) == 0 {
+                done.forget_below(number - random.u64(..=number.min(500)));
+            }
+            let asked = number + 64 - random.u64(..=number.min(600));
+            assert_eq!(done.contains(asked), (asked >= done.floor()).then(|| expected.contains(&asked)));
+            assert!(done.words.len() as u64 <= Done::SPAN / 64 + 1);
+        }
+        done.forget_below(number + 1);
+        assert!(done.is_empty() && done.contains(u64::MAX) == Some(false));
+    }
+}
