@@ -4,6 +4,7 @@ mod backup;
 mod bench;
 mod browse;
 mod check;
+mod child;
 mod get;
 mod locate;
 mod mqsc;
@@ -14,6 +15,7 @@ mod put_input;
 mod redrive;
 mod route;
 mod serve;
+mod work;
 
 use std::process::ExitCode;
 
@@ -45,6 +47,8 @@ enum Command {
     Get(get::Args),
     /// Print a queue's messages, and leave them there
     Browse(browse::Args),
+    /// Run a program for each message, with retries and backout by its exit status
+    Work(work::Args),
     /// List every MAXMSGL on the way to a queue, and say whether a message would pass
     Route(route::Args),
     /// Move dead letters to the queues that they were meant for
@@ -67,6 +71,7 @@ pub fn main() -> ExitCode {
         Command::Put(args) => block_on(put::run(args, &target)),
         Command::Get(args) => block_on(get::run(args, &target)),
         Command::Browse(args) => block_on(browse::run(args, &target)),
+        Command::Work(args) => block_on(work::run(args, &target)),
         Command::Route(args) => block_on(route::run(args, &target)),
         Command::Replay(args) => block_on(redrive::replay(args, &target)),
         Command::Discard(args) => block_on(redrive::discard(args, &target)),

@@ -14,12 +14,17 @@ mod connection;
 mod dead_letters;
 mod dedup;
 mod dispatch;
+mod failures;
 mod handles;
+mod leases;
 mod logging;
 mod output;
+mod pacing;
+mod prepared;
 mod put;
 mod readers;
 mod recovery;
+mod reports;
 mod routing;
 mod salvage;
 mod sessions;
@@ -54,8 +59,8 @@ use crate::journal::Id;
 const WRITE_BEHIND: usize = 256 << 10;
 /// A connection that puts is paused while this much waits for the disk.
 const MAX_WAITING: usize = 8 << 20;
-/// One tick discards at most so many expired messages, so that requests get their turn.
-const EXPIRIES_PER_TICK: usize = 1000;
+/// One tick expires or wakes at most so many messages, so that requests get their turn.
+const MESSAGES_PER_TICK: usize = 1000;
 
 /// The time, by two clocks.
 #[derive(Debug, Clone, Copy, Default)]
@@ -92,6 +97,13 @@ pub struct Engine {
     activity: HashMap<Id, Activity>,
     /// When each waiting get gives up.
     deadlines: BTreeSet<(Duration, Call)>,
+    /// When each delivery's lease runs out.
+    leases: BTreeSet<(Duration, ConnectionId, u64)>,
+    /// When each queue's MAXRATE next allows a delivery.
+    wakes: BTreeSet<(Duration, Id)>,
+    unparking: failures::Unparking,
+    /// Queues on which a reader may have become able to take what is ready.
+    to_feed: Vec<Id>,
     /// Gives each waiting reader its turn.
     last_ticket: u64,
     /// The last record that the answer to the current request depends on.
@@ -101,6 +113,8 @@ pub struct Engine {
     identity: [u8; 16],
     /// Seeded by the driver, so that a run can be repeated.
     random: fastrand::Rng,
+    /// Begins the ids of the messages that the broker makes in this run.
+    run_id: [u8; 16],
     notices: Vec<Notice>,
     /// Whether the current batch of requests has given the log a body.
     logged_a_body: bool,
@@ -173,7 +187,9 @@ impl Engine {
     fn carry_out(&mut self, call: Call, request: Request, body: Bytes) -> Result<Option<Response>, Refusal> {
         let connection = call.connection;
         match request {
-            Request::Ack { .. } | Request::Commit { .. } if self.was_done(call)? => {}
+            _ if request.takes_effect_once()
+                && !matches!(request, Request::Put { .. })
+                && self.was_done(call)? => {}
             Request::Open { handle, address, dynamic_name, producer, last_stored } => {
                 let opened =
                     self.open(connection, handle, &address, dynamic_name.as_deref(), producer, last_stored);
@@ -182,8 +198,8 @@ impl Engine {
             Request::Get { handle, selector, wait_ms } => {
                 return self.get(call, handle, selector, wait_ms).map(|()| None);
             }
-            Request::Consume { handle, messages, bytes } => {
-                return self.consume(call, handle, messages, bytes).map(|()| None);
+            Request::Consume { handle, messages, bytes, paced, replaces } => {
+                return self.consume(call, handle, (messages, bytes), paced, replaces).map(|()| None);
             }
             Request::Browse { handle, selector, after, count, bodies } => {
                 return self.browse(call, handle, &selector, after, count, bodies).map(|()| None);
@@ -204,7 +220,31 @@ impl Engine {
                 self.cancel(Call { connection, number: request }, seen_through)
             }
             Request::Ack { delivery, unit } => self.acknowledge(call, delivery, unit)?,
-            Request::Return { delivery, counted } => self.give_back(connection, delivery, counted)?,
+            Request::Return { delivery, counted: false, .. } => {
+                self.settle_by(call, delivery, |engine, slot| {
+                    engine.state.set_status(slot, state::Status::Ready)
+                })?
+            }
+            Request::Return { delivery, error, .. } => {
+                self.settle_by(call, delivery, |engine, slot| engine.back_out(slot, error.as_deref()))?
+            }
+            Request::Retry { delivery, delay_ms, error } => {
+                self.settle_by(call, delivery, |engine, slot| engine.retry(slot, delay_ms, error.as_deref()))?
+            }
+            Request::Reject { delivery, error } => {
+                self.settle_by(call, delivery, |engine, slot| engine.reject(slot, &error))?
+            }
+            Request::Extend { delivery, lease_ms } => {
+                self.extend_lease(connection, delivery, lease_ms.map(Duration::from_millis))?
+            }
+            Request::Count { handle } => {
+                return self.count(connection, handle).map(|depths| Some(Response::Counted { depths }));
+            }
+            Request::Prepare { unit, operations, xid } => self.prepare(call, unit, operations, xid)?,
+            Request::Resolve { xid, commit } => self.resolve_for_client(call, &xid, commit)?,
+            Request::Recover { after } => {
+                return Ok(Some(Response::Prepared { xids: self.list_prepared(connection, &after) }));
+            }
             Request::Commit { unit, operations } => self.commit(call, unit, operations)?,
             Request::Rollback { unit } => self.roll_back(connection, unit, true),
             Request::HoldLog {} => {
@@ -250,38 +290,53 @@ impl Engine {
         self.reply(call, self.tail.end(), response, body);
     }
 
-    /// Ends the waits that are over, and discards the messages that have expired.
+    /// Does all whose time has come.
     pub fn tick(&mut self) {
         self.ring_channel_alarms();
         self.end_old_sessions();
         self.forget_old_claims();
+        for _ in 0..MESSAGES_PER_TICK {
+            match (self.first_due(&self.state.expiring), self.first_due(&self.state.delayed)) {
+                (Some(slot), _) => self.expire(slot),
+                (_, Some(slot)) => self.state.end_delay(slot),
+                _ => break,
+            }
+        }
+        self.end_leases();
+        self.unpark();
+        // What has just become ready still reaches a get whose time is up.
+        self.dispatch();
+        self.wake_queues();
         while let Some(&(_, call)) =
             self.deadlines.first().filter(|(deadline, _)| *deadline <= self.now.uptime)
         {
             self.time_out(call);
         }
-        for _ in 0..EXPIRIES_PER_TICK {
-            let Some(&(_, message)) = self.state.expiring.first().filter(|(time, _)| *time <= self.now.wall)
-            else {
-                break;
-            };
-            self.expire(self.state.messages.find(message).expect("only stored messages expire"));
-        }
+        self.dispatch();
     }
 
     /// The uptime at which [`Self::tick`] next has work.
     pub fn next_tick(&self) -> Option<Duration> {
-        let until = |time: u64| Duration::from_micros(time.saturating_sub(self.now.wall));
+        let State { expiring, delayed, claims, parked, .. } = &self.state;
         let by_wall_clock =
-            [&self.state.expiring, &self.state.claims.lapsing].into_iter().filter_map(BTreeSet::first);
-        let expiry = by_wall_clock.map(|(time, _)| self.now.uptime.saturating_add(until(*time)));
-        self.deadlines
-            .first()
-            .map(|(deadline, _)| *deadline)
-            .into_iter()
-            .chain(expiry)
-            .chain(self.next_channel_alarm())
-            .min()
+            [expiring, delayed, &claims.lapsing].into_iter().filter_map(|times| Some(times.first()?.0)).min();
+        let times = [
+            by_wall_clock.map(|time| {
+                self.now.uptime.saturating_add(Duration::from_micros(time.saturating_sub(self.now.wall)))
+            }),
+            self.deadlines.first().map(|(time, _)| *time),
+            self.leases.first().map(|(time, ..)| *time),
+            self.wakes.first().map(|(time, _)| *time),
+            (!parked.is_empty()).then_some(self.unparking.next),
+            self.next_channel_alarm(),
+        ];
+        times.into_iter().flatten().min()
+    }
+
+    /// The message that is first in `times`, if its time has come.
+    fn first_due(&self, times: &BTreeSet<(u64, Id)>) -> Option<state::Slot> {
+        let (_, message) = times.first().filter(|(time, _)| *time <= self.now.wall)?;
+        Some(self.state.messages.find(*message).expect("only stored messages are listed"))
     }
 
     /// Whether [`Self::take_frame`] has a frame that is worth a sync.

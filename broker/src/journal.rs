@@ -7,14 +7,16 @@ mod entry;
 #[cfg(test)]
 mod golden;
 mod session;
+mod trouble;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 pub use entry::{Entry, Mark, Proof, Steps};
-use keelmq_protocol::{Address, CorrelId, DeadLetter, Descriptor, MessageId, Reason, Refusal};
+use keelmq_protocol::{Address, CorrelId, Descriptor, Feedback, MessageId, Reports};
 use serde::{Deserialize, Serialize};
 pub use session::{Claim, SessionState};
+pub use trouble::{Backout, Counts, Death, History, Verdict};
 
 use crate::objects::{Kind, Value};
 
@@ -40,6 +42,11 @@ impl Place {
         Self(1 << Self::SEQUENCE_BITS | sequence)
     }
 
+    /// Above 9 for a place in front.
+    pub fn priority(self) -> u8 {
+        15 - (self.0 >> Self::SEQUENCE_BITS) as u8
+    }
+
     pub fn is_in_front(self) -> bool {
         self.0 >> Self::SEQUENCE_BITS == 1
     }
@@ -54,6 +61,7 @@ impl Place {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "the largest is the commonest, and a box would cost each put")]
 pub enum Record {
     /// Keeps the counter of ids, before segments are freed.
     Checkpoint { next_id: u64 },
@@ -69,8 +77,8 @@ pub enum Record {
     Chunk { message: Id, index: u32 },
     /// A get outside a unit of work, or expiry.
     Remove { message: Id },
-    /// A delivery came back, and counts.
-    BackOut { message: Id },
+    /// A delivery came back, and counts. The message is at its old place.
+    Requeue { message: Id, counts: Counts },
     /// A get inside a unit of work.
     Take { message: Id, unit: Id },
     /// The unit's puts take their places from `first_sequence`, and its gets are removed.
@@ -78,7 +86,7 @@ pub enum Record {
     /// The unit's puts are removed, and its gets return to their places.
     Rollback { unit: Id, counted: bool },
     /// A message goes to another queue. Its body stays where it was logged.
-    Move { message: Id, queue: Id, place: Place, header: Option<Header> },
+    Move { message: Id, queue: Id, place: Place, header: Option<Header>, counts: Counts },
     /// Makes a link, or replaces all but its bound messages.
     Link { link: Id, state: LinkState },
     /// A sender begins a batch, at the number after its last.
@@ -101,6 +109,8 @@ pub enum Record {
     EndSession { session: Id },
     /// Uses up a deduplication id.
     Claim { id: Id, claim: Claim },
+    /// From here only a `Commit` or `Rollback` that somebody asks for ends the unit.
+    Prepare { unit: Id, prepared: Prepared },
 }
 
 /// What the engine knows of a message.
@@ -114,7 +124,7 @@ pub struct MessageState {
     pub priority: u8,
     pub place: Place,
     pub standing: Standing,
-    pub backout_count: u16,
+    pub counts: Counts,
     pub expires_at: Option<u64>,
     /// The body's length, if `Chunk` records hold it.
     pub chunked_length: Option<u32>,
@@ -145,21 +155,13 @@ pub struct Transit {
     pub may_lighten: bool,
 }
 
+/// A unit of work that waits for its coordinator.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Death {
-    pub reason: u16,
-    pub text: String,
-    pub intended: Address,
+pub struct Prepared {
+    pub xid: String,
+    pub user: Arc<str>,
     pub time: u64,
-    pub by_qmgr: String,
-    pub by: String,
-}
-
-impl Death {
-    pub fn to_dead_letter(&self) -> DeadLetter {
-        let Self { reason, text, intended, time, by_qmgr, by } = self.clone();
-        DeadLetter { cause: Refusal::new(Reason(reason), text), intended, time, by_qmgr, by }
-    }
+    pub puts: u32,
 }
 
 /// What an administrator last asked of a channel.
@@ -234,16 +236,19 @@ pub struct Envelope {
     pub reply_to: Option<Address>,
     pub content_type: Option<String>,
     pub properties: BTreeMap<String, String>,
+    pub key: Option<String>,
+    pub reports: Reports,
+    pub feedback: Option<Feedback>,
 }
 
 impl Envelope {
     pub fn new(put_time: u64, user: Arc<str>, descriptor: Descriptor) -> Self {
-        let Descriptor { correl_id, reply_to, content_type, properties } = descriptor;
-        Self { put_time, user, correl_id, reply_to, content_type, properties }
+        let Descriptor { correl_id, reply_to, content_type, properties, key, reports } = descriptor;
+        Self { put_time, user, correl_id, reply_to, content_type, properties, key, reports, feedback: None }
     }
 
     pub fn into_descriptor(self) -> Descriptor {
-        let Self { correl_id, reply_to, content_type, properties, .. } = self;
-        Descriptor { correl_id, reply_to, content_type, properties }
+        let Self { correl_id, reply_to, content_type, properties, key, reports, .. } = self;
+        Descriptor { correl_id, reply_to, content_type, properties, key, reports }
     }
 }

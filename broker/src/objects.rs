@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 pub use attribute::{Attribute, Role, Status, Type, Value, parse_addresses, parse_size};
 pub use channel_tables::{CHSTATUS, LSSTATUS};
 use serde::{Deserialize, Serialize};
+pub use tables::TRANSACTION;
 
 /// The model from which clients make their temporary queues.
 pub const DEFAULT_MODEL: &str = "SYSTEM.DEFAULT.MODEL.QUEUE";

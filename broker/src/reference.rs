@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use keelmq_protocol::Reason;
 
-use crate::objects::{CHSTATUS, Kind, LSSTATUS, Namespace, Role, Type};
+use crate::objects::{CHSTATUS, Kind, LSSTATUS, Namespace, Role, TRANSACTION, Type};
 
 fn check(page: &str, expected: &str) {
     let path = format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"));
@@ -30,11 +30,11 @@ fn the_page_of_attributes_is_the_tables() {
         }
         _ => Some((kind.keyword().to_owned(), kind.attributes())),
     };
-    for (heading, attributes) in Kind::ALL
-        .into_iter()
-        .filter_map(of_kind)
-        .chain([("CHSTATUS".into(), CHSTATUS), ("LSSTATUS".into(), LSSTATUS)])
-    {
+    for (heading, attributes) in Kind::ALL.into_iter().filter_map(of_kind).chain([
+        ("CHSTATUS".into(), CHSTATUS),
+        ("LSSTATUS".into(), LSSTATUS),
+        ("TRANSACTION".into(), TRANSACTION),
+    ]) {
         write!(page, "\n## {}\n\n| Attribute | Values | Default | Meaning |\n|---|---|---|---|\n", heading)
             .unwrap();
         for attribute in attributes {

@@ -27,6 +27,9 @@ const QUICK_SEEDS: std::ops::Range<u64> = 0..24;
 
 const ON_SENDER: &str = "DEFINE QLOCAL(Q) MAXDEPTH(60)\nDEFINE QLOCAL(B) USAGE(XMITQ) MAXDEPTH(60)
     DEFINE CHANNEL(C) CHLTYPE(SDR) CONNAME(B) XMITQ(B) BATCHSZ(4) SHORTTMR(1) SHORTRTY(999999) DISCINT(2)\nSTART CHANNEL(C)";
+/// On both. Its keys hold, so that the model can tell exactly when a keyed message may come.
+const WORK_QUEUES: &str = "DEFINE QLOCAL(BO) MAXDEPTH(2)
+    DEFINE QLOCAL(W) BOTHRESH(2) BOQNAME(BO) RETRYLIM(1) RETRYMIN(50ms) LEASE(400ms) MAXRATE(20) KEYFAIL(HOLD)";
 const ON_RECEIVER: &str =
     "DEFINE QLOCAL(Q) MAXDEPTH(15)\nDEFINE CHANNEL(C) CHLTYPE(RCVR) MRRTY(1) MRTMR(100)";
 
@@ -39,6 +42,9 @@ struct Reached {
     freed_segments: u64,
     full_disk_refusals: u64,
     crossed: u64,
+    backed_out: u64,
+    lapsed: u64,
+    prepared: u64,
     resumed_with_work: u64,
 }
 
@@ -77,8 +83,8 @@ impl Host for Interleaved<'_> {
 impl World {
     fn new(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut nodes =
-            [("A", ON_SENDER), ("B", ON_RECEIVER)].map(|(name, script)| Node::new(name, script, &mut random));
+        let mut nodes = [("A", ON_SENDER), ("B", ON_RECEIVER)]
+            .map(|(name, script)| Node::new(name, &format!("{WORK_QUEUES}\n{script}"), &mut random));
         let clients = [0, 1].map(|side| Client::connect(side, &mut nodes[side].engine, &mut random));
         let now = Now { wall: 1 << 50, uptime: Duration::ZERO };
         Self {
@@ -173,6 +179,7 @@ impl World {
             5 => disk.set_capacity(None),
             6 => self.now.wall = self.random.u64(1 << 49..1 << 51),
             7 | 8 => {
+                self.with_engine(side, |_| {});
                 let old = self.clients[side].connection;
                 // Either the broker notices first, or the new connection fences the old.
                 let noticed = self.random.bool();
@@ -194,8 +201,8 @@ impl World {
             self.reached.resumed_with_work += u64::from(self.clients[side].has_work());
             return self.clients[side].resume(&mut self.nodes[side].engine, &mut self.random);
         }
-        self.clients[side].lose_connection(&mut self.model);
-        self.clients[side] = Client::connect(side, &mut self.nodes[side].engine, &mut self.random);
+        let successor = Client::connect(side, &mut self.nodes[side].engine, &mut self.random);
+        self.clients[side].die(successor, &mut self.model);
     }
 
     fn restart(&mut self, side: usize) {
@@ -221,7 +228,8 @@ impl World {
 
     fn run(mut self) -> Reached {
         (0..STEPS).for_each(|_| self.step());
-        self.is_stormy = false;
+        // Past every delay that was set before a jump back.
+        (self.is_stormy, self.now.wall) = (false, 1 << 52);
         (0..2).for_each(|side| self.restart(side));
         let mut steps = 0;
         while self.nodes.iter().any(|node| node.engine.message_count() > 0)
@@ -261,6 +269,9 @@ fn nothing_acknowledged_is_lost_doubled_reordered_or_brought_back() {
         ("recoveries cut short", total(|run| run.cut_recoveries)),
         ("broken links", total(|run| run.broken_links)),
         ("sessions resumed with answers outstanding", total(|run| run.resumed_with_work)),
+        ("deliveries from a backout queue", total(|run| run.backed_out)),
+        ("late acknowledgements", total(|run| run.lapsed)),
+        ("prepared units", total(|run| run.prepared)),
         ("segments freed", total(|run| run.freed_segments)),
         ("puts refused on a full disk", total(|run| run.full_disk_refusals)),
         ("deliveries at the receiver", total(|run| run.crossed)),

@@ -108,6 +108,18 @@ impl Client {
         self.runtime.block_on(self.inner.mqsc(script))
     }
 
+    pub fn commit_prepared(&self, xid: &str) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.commit_prepared(xid))
+    }
+
+    pub fn rollback_prepared(&self, xid: &str) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.rollback_prepared(xid))
+    }
+
+    pub fn recover(&self) -> Result<Vec<String>, Error> {
+        self.runtime.block_on(self.inner.recover())
+    }
+
     pub fn close(&self) -> Result<(), Error> {
         self.runtime.block_on(self.inner.close())
     }
@@ -121,6 +133,14 @@ impl Queue {
 
     pub fn put(&self, message: impl Into<Message>) -> Result<MessageId, Error> {
         self.runtime.block_on(self.inner.put(message))
+    }
+
+    pub fn put_with_backoff(
+        &self,
+        message: impl Into<Message>,
+        patience: Duration,
+    ) -> Result<MessageId, Error> {
+        self.runtime.block_on(self.inner.put_with_backoff(message, patience))
     }
 
     pub fn producer(&self) -> Result<Producer, Error> {
@@ -201,6 +221,22 @@ impl Delivery {
         self.runtime.block_on(self.inner.backout())
     }
 
+    pub fn retry(self, error: impl Display) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.retry(error))
+    }
+
+    pub fn retry_after(self, delay: Duration, error: impl Display) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.retry_after(delay, error))
+    }
+
+    pub fn reject(self, reason: impl Display) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.reject(reason))
+    }
+
+    pub fn extend_lease(&self, length: Duration) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.extend_lease(length))
+    }
+
     pub fn release(self) -> Result<(), Error> {
         self.runtime.block_on(self.inner.release())
     }
@@ -238,6 +274,10 @@ impl UnitOfWork {
 
     pub fn commit(self) -> Result<(), Error> {
         self.runtime.block_on(self.inner.commit())
+    }
+
+    pub fn prepare(self, xid: &str) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.prepare(xid))
     }
 
     pub fn rollback(self) -> Result<(), Error> {

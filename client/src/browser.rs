@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 use keelmq_protocol::limits::MAX_BROWSE;
-use keelmq_protocol::{CorrelId, MessageId, Request, Response, Selector};
+use keelmq_protocol::{CorrelId, MessageId, MessageStanding, Request, Response, Selector};
 
 use crate::link::{Subscription, runtime_gone};
 use crate::{Error, Queue, Received};
@@ -14,13 +14,18 @@ use crate::{Error, Queue, Received};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Browsed {
     message: Received,
-    held: bool,
+    standing: MessageStanding,
 }
 
 impl Browsed {
     /// Whether a client had got it, and not yet settled it.
     pub fn is_held(&self) -> bool {
-        self.held
+        self.standing == MessageStanding::Held
+    }
+
+    /// Whether a get could take it, and if not, why.
+    pub fn standing(&self) -> MessageStanding {
+        self.standing
     }
 }
 
@@ -105,14 +110,14 @@ impl Browser {
                 (self.cursor, self.page) = (Some(*start), None);
                 continue;
             }
-            if let Some(Ok((Response::Browsed { held, stamp, descriptor }, body))) = answer {
+            if let Some(Ok((Response::Browsed { standing, stamp, descriptor }, body))) = answer {
                 if self.to_skip.contains(&stamp.id) {
                     continue;
                 }
                 self.shown.push(stamp.id);
                 return Poll::Ready(Ok(Some(Browsed {
                     message: Received { stamp, descriptor, body },
-                    held,
+                    standing,
                 })));
             }
             self.page = None;

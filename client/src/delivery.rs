@@ -1,12 +1,16 @@
 //! A message that this client holds, and the ways to settle it.
 
+use std::fmt::Display;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
+use keelmq_protocol::limits::MAX_ERROR;
 use keelmq_protocol::{MessageId, Request};
 
 use crate::link::Pending;
-use crate::{Client, Error, Message, Received};
+use crate::message::whole_millis;
+use crate::{Client, Error, Message, Received, Verdict};
 
 /// A message that no other client gets until this one settles it. It dereferences to [`Received`].
 ///
@@ -17,12 +21,13 @@ pub struct Delivery {
     pub(crate) client: Client,
     /// None once it is settled.
     number: Option<u64>,
+    lease: Option<Duration>,
     message: Received,
 }
 
 impl Delivery {
-    pub(crate) fn new(client: Client, number: u64, message: Received) -> Self {
-        Self { client, number: Some(number), message }
+    pub(crate) fn new(client: Client, number: u64, lease_ms: Option<u64>, message: Received) -> Self {
+        Self { client, number: Some(number), lease: lease_ms.map(Duration::from_millis), message }
     }
 
     pub(crate) fn settle(mut self, request: impl FnOnce(u64) -> Request) -> Confirmation {
@@ -47,12 +52,73 @@ impl Delivery {
 
     /// Returns the message to its old place, and adds 1 to its backout count.
     pub async fn backout(self) -> Result<(), Error> {
-        self.settle(|delivery| Request::Return { delivery, counted: true }).await
+        self.settle(|delivery| Request::Return { delivery, counted: true, error: None }).await
     }
 
     /// Returns a message that was not worked on. Its backout count stays.
     pub async fn release(self) -> Result<(), Error> {
-        self.settle(|delivery| Request::Return { delivery, counted: false }).await
+        self.settle(|delivery| Request::Return { delivery, counted: false, error: None }).await
+    }
+
+    /// For a passing failure. The message comes again after the queue's backoff, and this is no backout.
+    pub async fn retry(self, error: impl Display) -> Result<(), Error> {
+        self.settle_as(&Verdict::Retry(error.to_string())).await
+    }
+
+    /// As [`Self::retry`], after a time of your choice.
+    pub async fn retry_after(self, delay: Duration, error: impl Display) -> Result<(), Error> {
+        self.settle_as(&Verdict::RetryAfter(delay, error.to_string())).await
+    }
+
+    /// For a message that can never succeed. It goes straight to the backout queue, with this reason.
+    pub async fn reject(self, reason: impl Display) -> Result<(), Error> {
+        self.settle_as(&Verdict::Reject(reason.to_string())).await
+    }
+
+    /// Carries out a handler's verdict. The broker keeps the first 1,024 bytes of its text.
+    pub fn settle_as(self, verdict: &Verdict) -> Confirmation {
+        let cut = |text: &str| text[..text.floor_char_boundary(MAX_ERROR)].to_owned();
+        self.settle(|delivery| match verdict {
+            Verdict::Ack => Request::Ack { delivery, unit: None },
+            Verdict::Retry(error) => Request::Retry { delivery, delay_ms: None, error: Some(cut(error)) },
+            Verdict::RetryAfter(delay, error) => {
+                Request::Retry { delivery, delay_ms: Some(whole_millis(*delay)), error: Some(cut(error)) }
+            }
+            Verdict::Reject(error) => Request::Reject { delivery, error: cut(error) },
+            Verdict::Backout(error) => Request::Return { delivery, counted: true, error: Some(cut(error)) },
+            Verdict::Release => Request::Return { delivery, counted: false, error: None },
+        })
+    }
+
+    /// The queue's LEASE: how long after its delivery the broker takes the message back.
+    pub fn lease(&self) -> Option<Duration> {
+        self.lease
+    }
+
+    /// Makes the lease end `length` from now. Without a lease it only checks that the message is still held.
+    pub async fn extend_lease(&self, length: Duration) -> Result<(), Error> {
+        let delivery = self.number.expect("settling consumes the delivery");
+        self.client
+            .link()
+            .ask(Request::Extend { delivery, lease_ms: Some(whole_millis(length)) })?
+            .done()
+            .await
+    }
+
+    /// Renews the lease for as long as this is polled. It ends only if the lease is lost.
+    pub async fn keep_lease(&self) -> Error {
+        let Some(lease) = self.lease else { return std::future::pending().await };
+        loop {
+            tokio::time::sleep(lease / 3).await;
+            if let Err(lost) = self.extend_lease(lease).await {
+                return lost;
+            }
+        }
+    }
+
+    /// Whether the connection that it came through is known to be gone, so that it is back on its queue.
+    pub fn is_lost(&self) -> bool {
+        self.number.is_some_and(|number| number <= self.client.link().state.lock().lost_through)
     }
 
     /// Puts an answer on the message's reply-to queue. It does not acknowledge the message.
@@ -75,7 +141,7 @@ impl std::ops::Deref for Delivery {
 impl Drop for Delivery {
     fn drop(&mut self) {
         if let Some(delivery) = self.number {
-            self.client.link().tell(&Request::Return { delivery, counted: true });
+            self.client.link().tell(&Request::Return { delivery, counted: true, error: None });
         }
     }
 }

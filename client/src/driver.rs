@@ -118,7 +118,7 @@ fn route(state: &mut State, number: u64, response: Response, body: Bytes) {
     }
     let Entry::Occupied(entry) = state.waiters.entry(number) else { return };
     match (entry.get(), response) {
-        (Waiter::Replies(_), Response::Delivery { delivery, stamp, descriptor }) => {
+        (Waiter::Replies(_), Response::Delivery { delivery, stamp, descriptor, .. }) => {
             state.tell(&Request::Ack { delivery, unit: None });
             state.tell(&Request::Credit { consumer: number, messages: 1, bytes: body.len() as u64 });
             if let Some(CorrelId::Id(request)) = &descriptor.correl_id
@@ -134,7 +134,10 @@ fn route(state: &mut State, number: u64, response: Response, body: Bytes) {
         (Waiter::Replies(_), _) => {}
         (
             Waiter::Many(answers, _),
-            response @ (Response::Done {} | Response::Delivery { .. } | Response::Browsed { .. }),
+            response @ (Response::Done {}
+            | Response::Pace { .. }
+            | Response::Delivery { .. }
+            | Response::Browsed { .. }),
         ) => {
             _ = answers.send(Ok((response, body)));
         }

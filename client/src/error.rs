@@ -57,6 +57,15 @@ impl Error {
         }
     }
 
+    /// When the broker expects that the same request could succeed.
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Refused(refusal) = self {
+            refusal.retry_after_ms.map(Duration::from_millis)
+        } else {
+            None
+        }
+    }
+
     /// Whether trying again is safe, and can succeed.
     pub fn is_retryable(&self) -> bool {
         matches!(self.retry(), Retry::Later | Retry::AfterConnecting)

@@ -22,8 +22,10 @@
 //! | put many, fast and in order | [`Queue::producer`] |
 //! | take one, perhaps by id | [`Queue::get`] |
 //! | have messages pushed, as a `Stream` | [`Queue::consume`] |
+//! | run a handler for each, with retries and leases | [`Queue::workers`] |
 //! | look without taking | [`Queue::browse`] |
 //! | put and get on several queues, all or nothing | [`Client::begin`] |
+//! | commit together with a database | [`UnitOfWork::prepare`] |
 //! | ask and wait for the answer | [`Queue::request`], [`Delivery::reply`] |
 //! | reach a queue on another broker | a QREMOTE's name, or `"QUEUE@QMGR"` |
 //! | find what limits a route, or send dead letters home | [`Client::route`], [`Queue::redrive`] |
@@ -44,6 +46,8 @@
 
 pub mod blocking;
 mod browser;
+#[cfg(feature = "claim-check")]
+pub mod claim_check;
 mod client;
 mod connect;
 mod consumer;
@@ -51,14 +55,18 @@ mod delivery;
 mod dial;
 mod driver;
 mod error;
+mod get;
 mod link;
 mod message;
+mod prepared;
 mod producer;
 mod queue;
+mod received;
 mod reconnect;
 mod request;
 mod unit;
 mod waiter;
+mod workers;
 
 pub use browser::{Browsed, Browser};
 pub use client::{Client, MqscOutput};
@@ -66,12 +74,15 @@ pub use connect::{Options, connect};
 pub use consumer::Consumer;
 pub use delivery::{Confirmation, Delivery};
 pub use error::{Error, Retry};
+pub use get::Get;
 pub use keelmq_protocol::{
-    Address, Backoff, CorrelId, DeadLetter, HeldLog, MessageId, Outcome, OutputFormat, Persistence, Reason,
-    Redrive, Refusal, RouteStep,
+    Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, HeldLog, MessageId, MessageStanding, Outcome,
+    OutputFormat, Persistence, Reason, Redrive, Refusal, Reports, RouteStep,
 };
-pub use message::{Message, Received};
+pub use message::Message;
 pub use producer::{Producer, Receipt};
-pub use queue::{Get, Queue};
+pub use queue::Queue;
+pub use received::Received;
 pub use reconnect::Event;
 pub use unit::UnitOfWork;
+pub use workers::{Tally, Verdict, Workers};

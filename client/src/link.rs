@@ -56,6 +56,8 @@ pub(crate) struct State {
     /// An earlier connection may have carried requests up to this number.
     pub sent_through: u64,
     pub last_delivery: u64,
+    /// The deliveries up to this one came through connections that are gone.
+    pub lost_through: u64,
     pub outbound: Outbound,
     pub waiters: HashMap<u64, Waiter>,
     /// The requests that the session must remember, in order. Some have their answers.
@@ -181,6 +183,7 @@ impl Link {
             last_number: 0,
             sent_through: 0,
             last_delivery: 0,
+            lost_through: 0,
             outbound: Outbound::default(),
             waiters: HashMap::default(),
             unsettled: VecDeque::new(),
@@ -216,12 +219,25 @@ impl Link {
     pub fn subscribe(&self, request: Request) -> Result<Subscription, Error> {
         let (sender, answers) = mpsc::unbounded_channel();
         self.with_state(|state| {
+            if let Request::Consume { replaces: Some((old, _)), .. } = &request {
+                state.waiters.remove(old);
+            }
             Ok(Subscription {
                 number: state.send(Waiter::Many(sender, request))?,
                 answers,
                 epoch: state.epoch,
             })
         })
+    }
+
+    /// A consumer that waits for a connection takes the credit along.
+    pub fn add_credit(&self, consumer: u64, more: u32, bytes: u64) {
+        self.with_state(|state| match state.waiters.get_mut(&consumer) {
+            Some(Waiter::Many(_, Request::Consume { messages, .. })) if !state.is_connected => {
+                *messages += more
+            }
+            _ => state.tell(&Request::Credit { consumer, messages: more, bytes }),
+        });
     }
 
     /// Ends a get or a consumer. The broker takes back what it delivered after `seen_through`.

@@ -1,13 +1,10 @@
-//! Messages, as they are sent and as they arrive.
+//! A message as it is sent.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 use keelmq_protocol::limits::{MAX_BODY, MAX_LABEL};
-use keelmq_protocol::{
-    Address, CorrelId, DeadLetter, Descriptor, MessageId, Persistence, PutOptions, Reason, Refusal, Stamp,
-};
+use keelmq_protocol::{Address, CorrelId, Descriptor, Persistence, PutOptions, Reason, Refusal, Reports};
 
 /// A message to put. Text and bytes convert to one, so `queue.put("hello")` works.
 ///
@@ -73,6 +70,24 @@ impl Message {
     /// What a get can match: a message id, or up to 128 bytes of text.
     pub fn correl_id(mut self, correl_id: impl Into<CorrelId>) -> Self {
         self.descriptor.correl_id = Some(correl_id.into());
+        self
+    }
+
+    /// Messages with one key are delivered one at a time, in the order in which they were stored. Up to 256 bytes.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.descriptor.key = Some(key.into());
+        self
+    }
+
+    /// Nobody gets the message until this long after the put.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.options.delay_ms = Some(whole_millis(delay));
+        self
+    }
+
+    /// Asks for reports on the reply-to queue. Each has this message's id as its correlation id.
+    pub fn reports(mut self, reports: Reports) -> Self {
+        self.descriptor.reports = reports;
         self
     }
 
@@ -143,98 +158,5 @@ impl From<Vec<u8>> for Message {
 impl From<Bytes> for Message {
     fn from(bytes: Bytes) -> Self {
         Self::new(bytes)
-    }
-}
-
-/// A message from the broker. A clone shares the body.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Received {
-    pub(crate) stamp: Stamp,
-    pub(crate) descriptor: Descriptor,
-    pub(crate) body: Bytes,
-}
-
-impl Received {
-    /// The id that its put returned.
-    pub fn id(&self) -> MessageId {
-        self.stamp.id
-    }
-
-    /// The body, byte for byte.
-    pub fn body(&self) -> &Bytes {
-        &self.body
-    }
-
-    /// Whether it survives a restart of the broker.
-    pub fn is_persistent(&self) -> bool {
-        self.stamp.persistent
-    }
-
-    /// From 0 to 9.
-    pub fn priority(&self) -> u8 {
-        self.stamp.priority
-    }
-
-    /// How often it was got before, and rolled back. It stops at 65,535.
-    pub fn backout_count(&self) -> u32 {
-        self.stamp.backout_count
-    }
-
-    /// When it was put, by the broker's clock.
-    pub fn put_time(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_micros(self.stamp.put_time)
-    }
-
-    /// When it expires, by the broker's clock.
-    pub fn expires_at(&self) -> Option<SystemTime> {
-        self.stamp.expires_at.map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros))
-    }
-
-    /// Who put it, if the broker could identify the client.
-    pub fn user(&self) -> Option<&str> {
-        Some(&*self.stamp.user).filter(|user| !user.is_empty())
-    }
-
-    /// The correlation id.
-    pub fn correl_id(&self) -> Option<&CorrelId> {
-        self.descriptor.correl_id.as_ref()
-    }
-
-    /// Where the sender wants the answer.
-    pub fn reply_to(&self) -> Option<&Address> {
-        self.descriptor.reply_to.as_ref()
-    }
-
-    /// The body's media type.
-    pub fn content_type(&self) -> Option<&str> {
-        self.descriptor.content_type.as_deref()
-    }
-
-    /// One property.
-    pub fn property(&self, name: &str) -> Option<&str> {
-        self.descriptor.properties.get(name).map(String::as_str)
-    }
-
-    /// All properties.
-    pub fn properties(&self) -> &BTreeMap<String, String> {
-        &self.descriptor.properties
-    }
-
-    /// Why it is a dead letter, if it is one.
-    pub fn dead_letter(&self) -> Option<&DeadLetter> {
-        self.stamp.dead_letter.as_deref()
-    }
-
-    /// Where it is going, if it is on a transmission queue.
-    pub fn destination(&self) -> Option<&Address> {
-        self.stamp.destination.as_deref()
-    }
-
-    /// The address of the answer, and the answer with this message's id as its correlation id.
-    pub(crate) fn address_reply(&self, mut reply: Message) -> Result<(Address, Message), Refusal> {
-        let text = || format!("Message {} names no reply-to queue, so it cannot be answered.", self.id());
-        let address = self.reply_to().ok_or_else(|| Refusal::new(Reason::MISSING_REPLY_TO_Q, text()))?;
-        reply.descriptor.correl_id.get_or_insert(self.id().into());
-        Ok((address.clone(), reply))
     }
 }

@@ -1,17 +1,15 @@
-//! An open queue, and single puts and gets.
+//! An open queue, and what can be done with it.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use keelmq_protocol::limits::MAX_REDRIVE;
-use keelmq_protocol::{
-    Address, CorrelId, MessageId, PutTarget, Reason, Redrive, Refusal, Request, Response, Selector,
-};
+use keelmq_protocol::{Address, MessageId, PutTarget, Redrive, Refusal, Request, Response};
 
 use crate::link::Link;
-use crate::message::whole_millis;
-use crate::{Browser, Client, Consumer, Delivery, Error, Message, Producer, Received};
+use crate::{Backoff, Browser, Client, Consumer, Depths, Error, Get, Message, Producer, Retry};
+
+const PUT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(2));
 
 /// An open queue. Clones share one handle, which closes when the last is dropped.
 #[derive(Debug, Clone)]
@@ -84,6 +82,38 @@ impl Queue {
         self.client().send(self.target(None), None, message.into()).await?.await
     }
 
+    /// Puts a message, and tries again while it is refused for a passing cause, such as a full queue or MAXWAIT.
+    ///
+    /// It backs off, and heeds the broker's hint. Once `patience` is over it returns the last refusal.
+    pub async fn put_with_backoff(
+        &self,
+        message: impl Into<Message>,
+        patience: Duration,
+    ) -> Result<MessageId, Error> {
+        let (message, started, mut attempts) = (message.into(), tokio::time::Instant::now(), 0);
+        loop {
+            let left = || patience.saturating_sub(started.elapsed());
+            match self.put(message.clone()).await {
+                Err(error) if error.retry() == Retry::Later && !left().is_zero() => {
+                    tokio::time::sleep(
+                        (error.retry_after().unwrap_or_default() + PUT_BACKOFF.wait(attempts)).min(left()),
+                    )
+                    .await;
+                }
+                result => return result,
+            }
+            attempts = attempts.saturating_add(1);
+        }
+    }
+
+    /// Counts the messages. For a remote queue they are those of its transmission queue.
+    pub async fn depths(&self) -> Result<Depths, Error> {
+        match self.link().ask(Request::Count { handle: self.handle.number })?.await? {
+            (Response::Counted { depths }, _) => Ok(depths),
+            (other, _) => Err(Error::unexpected(&other)),
+        }
+    }
+
     /// Opens a handle for pipelined puts that keep their order.
     pub async fn producer(&self) -> Result<Producer, Error> {
         Ok(Producer::new(Self::open(self.client(), (*self.address).clone(), None, true).await?))
@@ -104,7 +134,7 @@ impl Queue {
     /// # Ok(()) }
     /// ```
     pub fn get(&self) -> Get {
-        Get { queue: self.clone(), selector: Selector::default(), wait: Duration::ZERO }
+        Get::new(self.clone())
     }
 
     /// Starts a consumer that holds up to 32 messages ready.
@@ -163,74 +193,5 @@ impl Queue {
             }
         }
         Ok(all)
-    }
-}
-
-/// A get that is not yet sent. Await it for a `Result<Option<Delivery>, Error>`.
-#[derive(Debug, Clone)]
-#[must_use = "a get does nothing until it is awaited"]
-pub struct Get {
-    pub(crate) queue: Queue,
-    selector: Selector,
-    wait: Duration,
-}
-
-impl Get {
-    /// Waits so long for a message. [`Duration::MAX`] waits for ever.
-    pub fn wait(mut self, wait: Duration) -> Self {
-        self.wait = wait;
-        self
-    }
-
-    /// Takes only the message with this id.
-    pub fn message_id(mut self, id: MessageId) -> Self {
-        self.selector.message_id = Some(id);
-        self
-    }
-
-    /// Takes only a message with this correlation id.
-    pub fn correl_id(mut self, id: impl Into<CorrelId>) -> Self {
-        self.selector.correl_id = Some(id.into());
-        self
-    }
-
-    async fn send(self) -> Result<Option<Delivery>, Error> {
-        let Self { queue, selector, wait } = self;
-        selector.correl_id.iter().try_for_each(CorrelId::check)?;
-        let wait_ms = Some(whole_millis(wait)).filter(|ms| *ms < u64::MAX);
-        let pending = queue.link().ask(Request::Get { handle: queue.handle.number, selector, wait_ms })?;
-        let mut unless_answered = CancelOnDrop { link: queue.link(), request: Some(pending.number) };
-        let answer = pending.await;
-        unless_answered.request = None;
-        match answer {
-            Ok((Response::Delivery { delivery, stamp, descriptor }, body)) => Ok(Some(Delivery::new(
-                queue.client().clone(),
-                delivery,
-                Received { stamp, descriptor, body },
-            ))),
-            Ok((other, _)) => Err(Error::unexpected(&other)),
-            Err(error) if error.reason() == Reason::NO_MSG_AVAILABLE => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-}
-
-impl IntoFuture for Get {
-    type Output = Result<Option<Delivery>, Error>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.send())
-    }
-}
-
-struct CancelOnDrop<'a> {
-    link: &'a Link,
-    request: Option<u64>,
-}
-
-impl Drop for CancelOnDrop<'_> {
-    fn drop(&mut self) {
-        self.request.into_iter().for_each(|request| self.link.cancel(request, 0));
     }
 }

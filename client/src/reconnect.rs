@@ -32,7 +32,7 @@ impl State {
         if std::mem::take(&mut self.is_connected) && !all_answered {
             self.sent_through = self.last_number;
         }
-        self.outbound = Outbound::default();
+        (self.outbound, self.lost_through) = (Outbound::default(), self.last_delivery);
     }
 
     pub fn lose_connection(&mut self, why: &Refusal, all_answered: bool) {

@@ -78,7 +78,13 @@ async fn make_reply_queue(client: &Client) -> Result<String, Error> {
         (Response::Opened { name, .. }, _) => name,
         (other, _) => return Err(Error::unexpected(&other)),
     };
-    let consume = Request::Consume { handle, messages: REPLY_CREDIT.0, bytes: REPLY_CREDIT.1 };
+    let consume = Request::Consume {
+        handle,
+        messages: REPLY_CREDIT.0,
+        bytes: REPLY_CREDIT.1,
+        paced: true,
+        replaces: None,
+    };
     link.with_state(|state| state.send(Waiter::Replies(consume)))?;
     unless_made.handle = None;
     Ok(name)

@@ -104,18 +104,27 @@ impl UnitOfWork {
     }
 
     /// Makes every operation take effect. It is on the broker's disk when this returns.
-    pub async fn commit(mut self) -> Result<(), Error> {
+    pub async fn commit(self) -> Result<(), Error> {
+        self.end(|unit, operations| Request::Commit { unit, operations }).await
+    }
+
+    /// The first phase of a two-phase commit. Once it returns, the unit outlives this connection and any restart,
+    /// until [`Client::commit_prepared`] or [`Client::rollback_prepared`]. A refusal rolls it back.
+    ///
+    /// An XA id has 1 to 300 ASCII characters and no space.
+    pub async fn prepare(self, xid: &str) -> Result<(), Error> {
+        keelmq_protocol::check_xid(xid)?;
+        self.end(|unit, operations| Request::Prepare { unit, operations, xid: xid.to_owned() }).await
+    }
+
+    async fn end(mut self, request: impl FnOnce(u64, u32) -> Request) -> Result<(), Error> {
         if self.unclaimed.is_some() {
             let text = "The unit of work was rolled back, because a get in it was cancelled after it had taken a message.";
             return Err(Refusal::new(Reason::BACKED_OUT, text).into());
         }
         self.check_connection()?;
         self.ended = true;
-        self.client
-            .link()
-            .ask(Request::Commit { unit: self.number, operations: self.operations })?
-            .done()
-            .await
+        self.client.link().ask(request(self.number, self.operations))?.done().await
     }
 
     /// Discards the puts, and returns the gets' messages to their old places with a higher backout count.
@@ -144,7 +153,8 @@ impl UnitOfWork {
 impl Drop for UnitOfWork {
     fn drop(&mut self) {
         if !self.ended && self.operations > 0 {
-            self.client.link().tell(&Request::Rollback { unit: self.number });
+            // Asked and not told, so that it follows operations that still wait for a connection.
+            _ = self.client.link().ask(Request::Rollback { unit: self.number });
         }
     }
 }

@@ -23,9 +23,7 @@ pub(crate) enum Effect {
 impl Effect {
     pub fn of(request: &Request) -> Self {
         match request {
-            Request::Put { unit: None, .. } | Request::Ack { unit: None, .. } | Request::Commit { .. } => {
-                Self::Once
-            }
+            _ if request.takes_effect_once() => Self::Once,
             Request::Put { .. } | Request::Ack { .. } => Self::InUnit,
             Request::Command { .. } | Request::Redrive { dry_run: false, .. } => Self::Unrepeatable,
             _ => Self::Harmless,

@@ -4,11 +4,11 @@
 //! field needs a new kind. `tests/golden.rs` pins the bytes of each.
 
 use bytes::BytesMut;
-use serde::{Deserialize, Serialize};
 
 use crate::encoding::{self, Malformed};
 use crate::{
-    Address, Continuity, CorrelId, Descriptor, MessageId, PutOptions, Refusal, RouteStep, Stamp, Ticket,
+    Address, Continuity, Depths, Descriptor, HeldLog, MessageId, MessageStanding, Outcome, OutputFormat,
+    PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector, Stamp, Ticket,
 };
 
 /// The protocol version that this crate speaks.
@@ -41,6 +41,7 @@ macro_rules! frames {
     )* }) => {
         $(#[$meta])*
         #[derive(Debug, Clone, PartialEq, Eq)]
+        #[allow(clippy::large_enum_variant, reason = "the largest is the commonest, and a box would cost each message")]
         $visibility enum $name {
             $($(#[$variant_meta])* $variant { $($(#[$field_meta])* $field: $type),* },)*
         }
@@ -141,6 +142,10 @@ frames! {
             messages: u32,
             /// The first credit, in bytes of bodies.
             bytes: u64,
+            /// Whether each credit stands for a handler that is waiting now. See [`Response::Pace`].
+            paced: bool,
+            /// A consumer whose place it takes, and the last delivery seen from that one, as in `Cancel`.
+            replaces: Option<(u64, u64)>,
         },
         /// Adds to a consumer's credit.
         9 Credit {
@@ -171,6 +176,8 @@ frames! {
             delivery: u64,
             /// Whether to add 1 to its backout count.
             counted: bool,
+            /// What went wrong, if it counts.
+            error: Option<String>,
         },
         /// Commits a unit of work, or rolls it back if any of its operations was refused.
         13 Commit {
@@ -229,6 +236,55 @@ frames! {
             /// The lowest put, acknowledgement or commit that has no answer, or the next number.
             below: u64,
         },
+        /// Returns a delivered message for a later try, on the budget of RETRYLIM.
+        22 Retry {
+            /// The delivery.
+            delivery: u64,
+            /// How long it waits. None takes the queue's backoff.
+            delay_ms: Option<u64>,
+            /// What went wrong.
+            error: Option<String>,
+        },
+        /// Sends a delivered message to the backout queue.
+        23 Reject {
+            /// The delivery.
+            delivery: u64,
+            /// What is wrong with it.
+            error: String,
+        },
+        /// Starts a delivery's lease again.
+        24 Extend {
+            /// The delivery.
+            delivery: u64,
+            /// For how long. None is the queue's LEASE.
+            lease_ms: Option<u64>,
+        },
+        /// Counts a queue's messages. Answered by `Counted`.
+        25 Count {
+            /// The queue.
+            handle: u32,
+        },
+        /// The first phase of a commit. The unit then outlives the connection.
+        26 Prepare {
+            /// The unit of work.
+            unit: u64,
+            /// As in `Commit`.
+            operations: u32,
+            /// Its XA id.
+            xid: String,
+        },
+        /// Ends a prepared unit of work.
+        27 Resolve {
+            /// Its XA id.
+            xid: String,
+            /// False rolls it back.
+            commit: bool,
+        },
+        /// Lists prepared units of work. Answered by `Prepared`.
+        28 Recover {
+            /// The last XA id of the previous answer, or empty to start.
+            after: String,
+        },
     }
 }
 
@@ -268,6 +324,8 @@ frames! {
         106 Delivery {
             /// The number by which to settle it. It rises with each delivery to a reader.
             delivery: u64,
+            /// How long the client may hold it.
+            lease_ms: Option<u64>,
             /// What the broker says about it.
             stamp: Stamp,
             /// What the sender said about it.
@@ -275,8 +333,8 @@ frames! {
         } + body,
         /// A copy of a message that stays on its queue.
         107 Browsed {
-            /// Whether a client holds it.
-            held: bool,
+            /// Whether it could be got now, and if not, why.
+            standing: MessageStanding,
             /// What the broker says about it.
             stamp: Stamp,
             /// What the sender said about it.
@@ -312,72 +370,37 @@ frames! {
             /// The earlier put's message.
             original: MessageId,
         },
+        /// Tells a consumer how its queue wants to be read. Where that is paced, others get no deliveries.
+        114 Pace {
+            /// True for a queue with BOTHRESH, LEASE or MAXRATE.
+            paced: bool,
+        },
+        /// Answers `Count`.
+        115 Counted {
+            /// The counts.
+            depths: Depths,
+        },
+        /// Answers `Recover`.
+        116 Prepared {
+            /// The next XA ids, in order. None are left if it is empty.
+            xids: Vec<String>,
+        },
     }
 }
 
-/// The queue of a put.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum PutTarget {
-    /// An open queue.
-    Handle {
-        /// The handle.
-        handle: u32,
-        /// If set, the put is refused unless that one, or a later one, was stored through the handle.
-        after: Option<u64>,
-    },
-    /// A queue that is opened for this put alone.
-    Address(Address),
-}
-
-/// Which messages a get or browse wants. Every part that is set must match.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Selector {
-    /// The message's id.
-    pub message_id: Option<MessageId>,
-    /// The message's correlation id.
-    pub correl_id: Option<CorrelId>,
-}
-
-/// The files of a broker's log, and the part of them that holds all that it has confirmed.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HeldLog {
-    /// The folder's absolute path, on the broker's host.
-    pub folder: String,
-    /// The oldest segment.
-    pub first: u32,
-    /// The newest segment.
-    pub last: u32,
-    /// Where the synced frames end in that one.
-    pub end: u32,
-}
-
-/// What to do with a dead letter.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Redrive {
-    /// Move it to the queue that it was meant for.
-    Replay,
-    /// Move it to this queue.
-    MoveTo(Address),
-    /// Remove it.
-    Discard,
-}
-
-/// The form of MQSC's output.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum OutputFormat {
-    /// For people.
-    Text,
-    /// One JSON object a line, one line a command.
-    Json,
-}
-
-/// How an MQSC command ended, from best to worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Outcome {
-    /// It ran.
-    Done,
-    /// It was valid, and could not be carried out.
-    Failed,
-    /// It was not valid.
-    SyntaxError,
+impl Request {
+    /// Whether a session remembers that it took effect, so that it is safe to send again.
+    pub fn takes_effect_once(&self) -> bool {
+        matches!(
+            self,
+            Self::Put { unit: None, .. }
+                | Self::Ack { unit: None, .. }
+                | Self::Return { .. }
+                | Self::Retry { .. }
+                | Self::Reject { .. }
+                | Self::Commit { .. }
+                | Self::Prepare { .. }
+                | Self::Resolve { .. }
+        )
+    }
 }

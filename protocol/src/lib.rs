@@ -8,6 +8,7 @@ mod backoff;
 mod channel;
 mod decoder;
 pub mod encoding;
+mod fields;
 mod frame;
 pub mod limits;
 mod message;
@@ -16,21 +17,22 @@ mod outbound;
 mod pulse;
 mod read_buffer;
 mod reason;
+mod report;
 mod session;
 
 pub use backoff::Backoff;
 pub use channel::{ChannelFrame, Intent, Obstacle, RouteStep, Terms};
 pub use decoder::{DecodeError, Decoder, Piece};
-pub use frame::{
-    Frame, HeldLog, MAGIC, Outcome, OutputFormat, PutTarget, Redrive, Request, Response, Selector, VERSION,
-};
+pub use fields::{Depths, HeldLog, MessageStanding, Outcome, OutputFormat, PutTarget, Redrive, Selector};
+pub use frame::{Frame, MAGIC, Request, Response, VERSION};
 pub use message::{
     Address, CorrelId, DeadLetter, Descriptor, InvalidId, MessageId, Persistence, PutOptions, SessionId,
     Stamp,
 };
-pub use name::{InvalidName, Quoted, check_name, one_line};
+pub use name::{InvalidName, Quoted, check_name, check_xid, one_line};
 pub use outbound::Outbound;
 pub use pulse::Pulse;
 pub use read_buffer::ReadBuffer;
 pub use reason::{Reason, Refusal};
+pub use report::{Feedback, Reports};
 pub use session::{Continuity, Resumption, Ticket};

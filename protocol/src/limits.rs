@@ -24,3 +24,9 @@ pub const MAX_REDRIVE: usize = 64;
 pub const MAX_CHANNEL_NAME: usize = 20;
 /// The longest deduplication id or ordering key, in bytes.
 pub const MAX_LABEL: usize = 256;
+/// The longest text of a consumer's error that the broker keeps, in bytes.
+pub const MAX_ERROR: usize = 1024;
+/// The longest XA id. It holds XA's format number and both of its 64-byte parts in hexadecimal.
+pub const MAX_XID: usize = 300;
+/// The most XA ids in one answer.
+pub const MAX_LISTED_XIDS: usize = 128;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_CORREL_TEXT, MAX_DESCRIPTOR, MAX_LABEL, MAX_PRIORITY};
-use crate::{Quoted, Reason, Refusal, check_name};
+use crate::{Feedback, Quoted, Reason, Refusal, Reports, check_name};
 
 /// The random identity that the broker gives a client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -179,6 +179,10 @@ pub struct Descriptor {
     pub content_type: Option<String>,
     /// The application's own names and values.
     pub properties: BTreeMap<String, String>,
+    /// Messages with one key are delivered one at a time, in order.
+    pub key: Option<String>,
+    /// What the sender wants to be told.
+    pub reports: Reports,
 }
 
 impl Descriptor {
@@ -186,6 +190,13 @@ impl Descriptor {
     pub fn check(&self) -> Result<(), Refusal> {
         self.correl_id.iter().try_for_each(CorrelId::check)?;
         self.reply_to.iter().try_for_each(Address::check)?;
+        check_label("key", self.key.as_deref())?;
+        if self.reports.any() && self.reply_to.is_none() {
+            return Err(Refusal::new(
+                Reason::MISSING_REPLY_TO_Q,
+                "The message asks for reports. Name a reply-to queue for them.",
+            ));
+        }
         let size = self.size();
         if size > MAX_DESCRIPTOR {
             let text = format!(
@@ -230,6 +241,8 @@ pub struct PutOptions {
     pub expiry_ms: Option<u64>,
     /// Within the queue's DEDUPINT, a second put with this id stores nothing.
     pub dedup_id: Option<String>,
+    /// Milliseconds from the put until the message may be delivered.
+    pub delay_ms: Option<u64>,
 }
 
 impl PutOptions {
@@ -242,6 +255,12 @@ impl PutOptions {
         if self.expiry_ms == Some(0) {
             let text = "The expiry is 0, so nobody could get the message. Use 1 ms or more, or none.";
             return Err(Refusal::new(Reason::EXPIRY_ERROR, text));
+        }
+        if self.expiry_ms.is_some_and(|expiry| Some(expiry) <= self.delay_ms) {
+            return Err(Refusal::new(
+                Reason::EXPIRY_ERROR,
+                "The message would expire before its delay ends. Both count from the put.",
+            ));
         }
         check_label("deduplication id", self.dedup_id.as_deref())
     }
@@ -279,6 +298,14 @@ pub struct Stamp {
     pub destination: Option<Arc<Address>>,
     /// Why it is on a dead-letter queue.
     pub dead_letter: Option<Box<DeadLetter>>,
+    /// How often a consumer asked for a later try.
+    pub retry_count: u32,
+    /// What went wrong the last time that a consumer said.
+    pub last_error: Option<String>,
+    /// The end of its delay, while it has one.
+    pub due_at: Option<u64>,
+    /// What it reports, if it is a report.
+    pub feedback: Option<Feedback>,
 }
 
 /// What a broker adds to a message that it could not deliver.

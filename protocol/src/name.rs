@@ -47,6 +47,17 @@ pub fn one_line(text: &str) -> String {
     text[..text.floor_char_boundary(1500)].replace(char::is_control, " ")
 }
 
+/// Refuses a text that cannot be an XA id.
+pub fn check_xid(xid: &str) -> Result<(), crate::Refusal> {
+    use crate::limits::MAX_XID;
+    if (1..=MAX_XID).contains(&xid.len()) && xid.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Ok(());
+    }
+    let text =
+        format!("{} is not an XA id, which has 1 to {MAX_XID} ASCII characters and no space.", Quoted(xid));
+    Err(crate::Refusal::new(crate::Reason::OBJECT_NAME_ERROR, text))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -70,6 +70,7 @@ reasons! {
     2218 MSG_TOO_BIG_FOR_CHANNEL false "The body is longer than the MAXMSGL that the channel's ends agreed.";
     2260 XQH_ERROR false "A transmission queue takes only messages that are routed to it.";
     2298 FUNCTION_NOT_SUPPORTED false "This version of the broker lacks what the request needs.";
+    2362 BACKOUT_THRESHOLD_REACHED false "The message was backed out BOTHRESH times.";
     2537 CHANNEL_NOT_AVAILABLE true "The channel is stopped, or has MAXINST clients.";
     2538 HOST_NOT_AVAILABLE true "No broker answers at the address.";
     2540 UNKNOWN_CHANNEL_NAME false "No channel of a fitting type has this name.";
@@ -88,6 +89,12 @@ reasons! {
     9012 LISTENER_FAILED true "The listener's address cannot be used.";
     9013 ATTRIBUTE_MISSING false "The definition lacks an attribute that its type needs.";
     9014 LEASE_LOST false "The message went back to its queue first, because its lease ran out or the connection was lost.";
+    9015 WAIT_TOO_LONG true "The message would wait for longer than MAXWAIT, and its priority is below SHEDPRTY.";
+    9016 RETRY_LIMIT_REACHED false "The message still failed after RETRYLIM retries.";
+    9017 REJECTED false "A consumer rejected the message.";
+    9018 UNKNOWN_XID false "No unit of work is prepared under this XA id.";
+    9019 CLAIM_CHECK_FAILED false "The body is not in the configured store, or fails its checksum.";
+    9020 STORE_UNAVAILABLE true "The store for claim checks did not answer.";
 }
 
 impl Reason {
@@ -129,12 +136,14 @@ pub struct Refusal {
     pub text: String,
     /// For a unit of work that was rolled back, the first refusal in it.
     pub cause: Option<Reason>,
+    /// When the broker expects that the same request could succeed.
+    pub retry_after_ms: Option<u64>,
 }
 
 impl Refusal {
     /// Joins a code and its explanation.
     pub fn new(reason: Reason, text: impl Into<String>) -> Self {
-        Self { reason, text: text.into(), cause: None }
+        Self { reason, text: text.into(), cause: None, retry_after_ms: None }
     }
 
     /// For a unit of work that was open when its connection ended.

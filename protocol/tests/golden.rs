@@ -29,11 +29,17 @@ fn descriptor() -> Descriptor {
         reply_to: Some("R@QM".into()),
         content_type: Some("t".into()),
         properties: [("k".into(), "v".into())].into(),
+        key: Some("y".into()),
+        reports: Reports { arrival: true, delivery: false, expiry: true, exception: false },
     }
 }
 
 fn refusal() -> Refusal {
-    Refusal { cause: Some(Reason::Q_FULL), ..Refusal::new(Reason::BACKED_OUT, "why") }
+    Refusal {
+        cause: Some(Reason::Q_FULL),
+        retry_after_ms: Some(2),
+        ..Refusal::new(Reason::BACKED_OUT, "why")
+    }
 }
 
 fn stamp() -> Stamp {
@@ -54,6 +60,10 @@ fn stamp() -> Stamp {
         user: "u".into(),
         destination: Some(Address::from("D@QM").into()),
         dead_letter: Some(letter.into()),
+        retry_count: 6,
+        last_error: Some("e".into()),
+        due_at: Some(7),
+        feedback: Some(Feedback::ARRIVED),
     }
 }
 
@@ -78,7 +88,8 @@ fn the_header_is_as_documented() {
     };
     let mut outbound = Outbound::default();
     outbound.push(1, &put, "hi".into());
-    let documented = "1f000000 0600 0d00 0100000000000000  01 0151 00  00  00 00 00 00  00 00 00 00  6869";
+    let documented =
+        "25000000 0600 1300 0100000000000000  01 0151 00  00  0000000000  000000000000000000  6869";
     assert_eq!(hex::encode(outbound.copy_to_bytes(outbound.remaining())), documented.replace(' ', ""));
 }
 
@@ -94,6 +105,7 @@ fn requests_keep_their_bytes() {
             priority: Some(9),
             expiry_ms: Some(70_000),
             dedup_id: Some("d".into()),
+            delay_ms: Some(2),
         },
         descriptor: descriptor(),
     };
@@ -130,11 +142,11 @@ fn requests_keep_their_bytes() {
         put(Persistence::NonPersistent),
         put(Persistence::AsQueue),
         Request::Get { handle: 1, selector: selector.clone(), wait_ms: Some(2) },
-        Request::Consume { handle: 1, messages: 2, bytes: 1 << 40 },
+        Request::Consume { handle: 1, messages: 2, bytes: 1 << 40, paced: true, replaces: Some((3, 4)) },
         Request::Credit { consumer: 1, messages: 2, bytes: 3 },
         Request::Cancel { request: 1, seen_through: 2 },
         Request::Ack { delivery: 3, unit: Some(2) },
-        Request::Return { delivery: 2, counted: true },
+        Request::Return { delivery: 2, counted: true, error: Some("e".into()) },
         Request::Commit { unit: 1, operations: 2 },
         Request::Rollback { unit: 1 },
         Request::Browse { handle: 1, selector, after: 2, count: 3, bodies: true },
@@ -146,6 +158,13 @@ fn requests_keep_their_bytes() {
         Request::HoldLog {},
         Request::ReleaseLog {},
         Request::Settled { below: 2 },
+        Request::Retry { delivery: 1, delay_ms: Some(2), error: Some("e".into()) },
+        Request::Reject { delivery: 1, error: "e".into() },
+        Request::Extend { delivery: 1, lease_ms: Some(2) },
+        Request::Count { handle: 1 },
+        Request::Prepare { unit: 1, operations: 2, xid: "x".into() },
+        Request::Resolve { xid: "x".into(), commit: true },
+        Request::Recover { after: "x".into() },
     ];
     check(requests, include_str!("golden/requests.txt"));
 }
@@ -159,8 +178,8 @@ fn responses_keep_their_bytes() {
         Response::Done {},
         Response::Refused { refusal: refusal() },
         Response::Opened { name: "Q".into(), owns_queue: true },
-        Response::Delivery { delivery: 6, stamp: stamp.clone(), descriptor: descriptor() },
-        Response::Browsed { held: true, stamp, descriptor: descriptor() },
+        Response::Delivery { delivery: 6, lease_ms: Some(7), stamp: stamp.clone(), descriptor: descriptor() },
+        Response::Browsed { standing: MessageStanding::Parked, stamp, descriptor: descriptor() },
         Response::BrowseEnd { next: Some(2) },
         Response::Output { outcome: Outcome::Failed },
         Response::Output { outcome: Outcome::SyntaxError },
@@ -168,6 +187,9 @@ fn responses_keep_their_bytes() {
         Response::Redriven { refusals: vec![None, Some(refusal())] },
         Response::LogHeld { log: HeldLog { folder: "/d".into(), first: 1, last: 2, end: 3 } },
         Response::Duplicate { original: MessageId([7; 24]) },
+        Response::Pace { paced: true },
+        Response::Counted { depths: Depths { ready: 1, held: 2, delayed: 3, blocked: 4, parked: 5 } },
+        Response::Prepared { xids: vec!["x".into()] },
     ];
     check(responses, include_str!("golden/responses.txt"));
 }

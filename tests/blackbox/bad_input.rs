@@ -100,7 +100,11 @@ async fn a_client_that_never_reads_is_dropped_and_its_messages_go_to_others() {
     let queue = open(&broker, "Q").await;
     put_all(&queue, vec![bytes::Bytes::from(vec![7; 60_000]); 2500]).await;
     let mut deaf = Raw::opened(broker.address(), "Q", 500).await;
-    deaf.send(2, Request::Consume { handle: 1, messages: u32::MAX, bytes: u64::MAX }).await;
+    deaf.send(
+        2,
+        Request::Consume { handle: 1, messages: u32::MAX, bytes: u64::MAX, paced: false, replaces: None },
+    )
+    .await;
     until_figure(&broker, "Q", "ipprocs", 1).await;
     open(&broker, "OTHER").await.put("unaffected").await.unwrap();
 
@@ -180,14 +184,20 @@ async fn random_requests_never_stop_the_broker_or_strand_a_message() {
                     selector,
                     wait_ms: [None, Some(0), Some(1), Some(u64::MAX)][random.usize(..4)],
                 },
-                4 => Request::Consume { handle, messages: random.u32(..3), bytes: random.u64(..) },
+                4 => Request::Consume {
+                    handle,
+                    messages: random.u32(..3),
+                    bytes: random.u64(..),
+                    paced: false,
+                    replaces: None,
+                },
                 5 => Request::Credit { consumer: near, messages: random.u32(..), bytes: u64::MAX },
                 6 => Request::Cancel {
                     request: near,
                     seen_through: [0, delivery, u64::MAX][random.usize(..3)],
                 },
                 7 | 8 => Request::Ack { delivery, unit },
-                9 => Request::Return { delivery, counted: random.bool() },
+                9 => Request::Return { delivery, counted: random.bool(), error: None },
                 10 => Request::Commit { unit: random.u64(..3), operations: random.u32(..3) },
                 11 => Request::Browse {
                     handle,

@@ -40,7 +40,7 @@ async fn credit_bounds_deliveries_in_messages_and_in_bytes_and_always_admits_one
     let queue = open(&broker, "Q").await;
     put_all(&queue, vec!["ten bytes."; 6]).await;
     let mut raw = Raw::opened(broker.address(), "Q", 10_000).await;
-    raw.send(2, Request::Consume { handle: 1, messages: 3, bytes: 1 }).await;
+    raw.send(2, Request::Consume { handle: 1, messages: 3, bytes: 1, paced: false, replaces: None }).await;
     assert_eq!(raw.receive().await, Some(Response::Done {}));
     for (number, bytes, deliveries) in [(3, 0, 1), (4, 1000, 2), (5, 1000, 0)] {
         raw.send(number, Request::Credit { consumer: 2, messages: 0, bytes }).await;
@@ -76,7 +76,9 @@ async fn heartbeats_free_a_silent_clients_messages_and_keep_an_idle_client() {
     let queue = idle.queue("Q").await.unwrap();
     put_all(&queue, numbers(3)).await;
     let mut silent = Raw::opened(broker.address(), "Q", 1000).await;
-    silent.send(2, Request::Consume { handle: 1, messages: 3, bytes: 100 }).await;
+    silent
+        .send(2, Request::Consume { handle: 1, messages: 3, bytes: 100, paced: false, replaces: None })
+        .await;
     for _ in 0..4 {
         silent.receive().await.unwrap();
     }

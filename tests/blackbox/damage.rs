@@ -30,7 +30,7 @@ fn file(broker: &BrokerProcess, name: &str) -> PathBuf {
 }
 
 /// Flips a bit `before` bytes ahead of the first place that holds `bytes`.
-fn flip(path: &Path, bytes: &[u8], before: usize) {
+pub fn flip(path: &Path, bytes: &[u8], before: usize) {
     let mut content = std::fs::read(path).unwrap();
     let at = content.windows(bytes.len()).position(|window| window == bytes).unwrap() - before;
     content[at] ^= 4;

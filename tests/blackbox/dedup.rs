@@ -58,3 +58,19 @@ async fn a_rerun_of_put_stores_only_the_new_lines_until_the_window_ends() {
     let first = brief.put(order("x")).await.unwrap();
     eventually("the id lapses", async || brief.put(order("x")).await.unwrap() != first).await;
 }
+
+#[tokio::test]
+async fn a_repair_frees_the_id_of_a_message_that_it_could_not_save() {
+    let mut broker = broker("DEFINE QLOCAL(Q)").await;
+    let orders = [order("lost").with_body("THE DAMAGED BODY"), order("kept")];
+    for order in orders.clone() {
+        open(&broker, "Q").await.put(order).await.unwrap();
+    }
+    broker.terminate().unwrap();
+    crate::damage::flip(&broker.data().join("log/0000000001.seg"), b"DAMAGED BODY", 0);
+    keelmq(&broker, &["check", "--repair", "--data", broker.data().to_str().unwrap()], "");
+    broker.start_again().unwrap();
+    let queue = open(&broker, "Q").await;
+    put_all(&queue, orders).await;
+    assert_eq!(bodies(&queue).await, ["kept", "THE DAMAGED BODY"]);
+}

@@ -14,6 +14,7 @@ const PUT: u16 = 6;
 const ACK: u16 = 11;
 const COMMIT: u16 = 13;
 const DONE: u16 = 103;
+const DELIVERY: u16 = 106;
 const BROWSED: u16 = 107;
 
 /// A broker whose clients reach it through a relay, so that its address outlives a restart.
@@ -76,14 +77,8 @@ async fn a_commit_in_doubt_is_resolved_across_a_crash_and_compaction() {
     far.relay.point_to("");
     far.cut_before(DONE);
     let commit = tokio::spawn(unit.commit());
-    let (near, churn) = (open(&far.broker, "Q").await, open(&far.broker, "CHURN").await);
-    take(&near).await.ack().await.unwrap();
-    eventually("the commit's record is gone", async || {
-        churn.put(vec![0; 60_000]).await.unwrap();
-        take(&churn).await.ack().await.unwrap();
-        !far.broker.data().join("log/0000000001.seg").exists()
-    })
-    .await;
+    take(&open(&far.broker, "Q").await).await.ack().await.unwrap();
+    churn_until_first_segment_is_gone(&far.broker, "CHURN").await;
     far.restart();
     commit.await.unwrap().unwrap();
 
@@ -270,7 +265,31 @@ async fn the_command_line_reconnects_unless_told_not_to() {
     assert!(put.status == 0 && put.out.lines().count() == 500 && put.err.contains("Reconnected"), "{put:?}");
     far.relay.plan(Cut { kind: ACK, skip: 100, halves: 0 });
     assert_eq!(through(&["get", "Q", "--all"], "").out, lines);
+    through(&["put", "Q"], &lines);
+    far.relay.plan(Cut { kind: DELIVERY, skip: 8, halves: 0 });
+    assert_eq!(through(&["get", "Q", "--all"], "").out, lines);
     far.cut_before(DONE);
     let put = through(&["put", "Q", "--no-reconnect"], "one");
     assert!(put.status == 1 && put.err.contains("2549"), "{put:?}");
+}
+
+#[tokio::test]
+async fn a_unit_that_is_begun_and_dropped_during_an_outage_rolls_back() {
+    let far = Far::with("").await;
+    let (events, mut heard) = tokio::sync::mpsc::unbounded_channel();
+    let client = Options::new()
+        .on_event(move |event| _ = events.send(event))
+        .connect(far.relay.address())
+        .await
+        .unwrap();
+    let queue = client.queue("Q").await.unwrap();
+    far.relay.point_to("");
+    far.cut_before(PUT);
+    let first = queue.producer().await.unwrap().send("first").await.unwrap();
+    heard.recv().await;
+    let order = Message::new("order").dedup_id("order");
+    drop(client.begin().put_pipelined(&queue, order.clone()).await.unwrap());
+    far.relay.point_to(far.broker.address());
+    first.await.and(queue.put(order).await).unwrap();
+    assert_eq!(bodies(&queue).await, ["first", "order"]);
 }

@@ -211,3 +211,18 @@ impl Raw {
         }
     }
 }
+
+/// Makes compaction carry forward all that the first segment holds.
+pub async fn churn_until_first_segment_is_gone(broker: &BrokerProcess, queue: &str) {
+    let queue = open(broker, queue).await;
+    eventually("the first segment is gone", async || {
+        queue.put(vec![0; 60_000]).await.unwrap();
+        take(&queue).await.ack().await.unwrap();
+        !broker.data().join("log/0000000001.seg").exists()
+    })
+    .await;
+}
+
+pub async fn browse_all(queue: &Queue) -> Vec<keelmq_client::Browsed> {
+    queue.browse().try_collect().await.unwrap()
+}

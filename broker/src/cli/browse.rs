@@ -53,6 +53,7 @@ async fn print_all(mut browser: Browser, args: &Args) -> anyhow::Result<()> {
         if args.json {
             let mut object = print::to_json(&message);
             object["held"] = message.is_held().into();
+            object["standing"] = format!("{:?}", message.standing()).to_ascii_lowercase().into();
             writeln!(out, "{object}")?;
         } else {
             if let Some(letter) = message.dead_letter() {

@@ -76,6 +76,11 @@ async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
     while taken < wanted {
         let mut batch = next_batch(&get, args.wait, batch_size.min(wanted - taken)).await?;
         let Some(longest) = batch.iter().map(|message| message.body().len() as u64).max() else { break };
+        // After a reconnect, the rest of the batch can hold these very messages again.
+        batch.retain(|message| !message.is_lost());
+        if batch.is_empty() {
+            continue;
+        }
         batch_size = (BATCH_BYTES / longest.max(1)).clamp(1, MAX_BATCH).min(4 * batch_size);
         if let Err(error) = write(&mut out, &batch, args) {
             join_all(batch.into_iter().map(Delivery::release)).await;
@@ -100,13 +105,15 @@ async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
 async fn remove_printed(queue: &Queue, id: MessageId, mut removed: Confirmation) -> anyhow::Result<()> {
     loop {
         match removed.await {
-            Err(error) if error.reason() == Reason::LEASE_LOST => match queue.get().message_id(id).await? {
-                Some(again) => removed = again.ack_pipelined(),
-                None => {
-                    return Err(error)
-                        .context(format!("message {id} was printed, and another client may get it too"));
+            Err(error) if error.reason() == Reason::LEASE_LOST => {
+                match queue.get().message_id(id).outwait_rate_cap().await? {
+                    Some(again) => removed = again.ack_pipelined(),
+                    None => {
+                        return Err(error)
+                            .context(format!("message {id} was printed, and another client may get it too"));
+                    }
                 }
-            },
+            }
             result => return Ok(result?),
         }
     }
@@ -114,7 +121,9 @@ async fn remove_printed(queue: &Queue, id: MessageId, mut removed: Confirmation)
 
 /// Waits for one message, and takes up to `size` with those that are there already.
 async fn next_batch(get: &Get, wait: Duration, size: u64) -> anyhow::Result<Vec<Delivery>> {
-    let Some(first) = get.clone().wait(wait).await? else { return Ok(Vec::new()) };
+    let Some(first) = get.clone().wait(wait).outwait_rate_cap().await? else { return Ok(Vec::new()) };
+    // A lease must not run out while its message waits in a batch.
+    let size = if first.lease().is_some() { 1 } else { size };
     // A refusal here comes again at the next batch's first get, after these are written.
     let more = join_all((1..size).map(|_| get.clone().into_future())).await;
     Ok([first].into_iter().chain(more.into_iter().flatten().flatten()).collect())

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use keelmq_client::{DeadLetter, Received};
 use keelmq_protocol::one_line;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 fn time(time: SystemTime) -> Value {
     json!(jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX).to_string())
@@ -40,22 +40,42 @@ pub fn to_json(message: &Received) -> Value {
         Ok(text) => object["body"] = json!(text),
         Err(_) => object["body_base64"] = json!(BASE64_STANDARD.encode(message.body())),
     }
+    object.as_object_mut().into_iter().for_each(|object| object.extend(descriptor(message)));
+    object
+}
+
+/// All but the body.
+pub fn descriptor(message: &Received) -> Map<String, Value> {
     let fields = [
+        ("msg_id", json!(message.id().to_string())),
         ("priority", json!(message.priority())),
         ("persistent", json!(message.is_persistent())),
         ("backout_count", json!(message.backout_count())),
+        ("retry_count", json!(message.retry_count())),
         ("put_time", time(message.put_time())),
         ("properties", json!(message.properties())),
         ("correl_id", json!(message.correl_id().map(ToString::to_string))),
+        ("key", json!(message.key())),
         ("reply_to", json!(message.reply_to().map(ToString::to_string))),
         ("content_type", json!(message.content_type())),
         ("expires_at", json!(message.expires_at().map(time))),
+        ("due_at", json!(message.due_at().map(time))),
+        ("last_error", json!(message.last_error())),
+        (
+            "report",
+            json!(
+                message.feedback().map(|feedback| json!({ "feedback": feedback.0, "name": feedback.name() }))
+            ),
+        ),
         ("user", json!(message.user())),
         ("destination", json!(message.destination().map(ToString::to_string))),
         ("dead_letter", json!(message.dead_letter().map(dead_letter_json))),
     ];
-    fields.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(name, value)| object[name] = value);
-    object
+    fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
 }
 
 /// Prints a body and a newline. A terminal gets control characters escaped, so that it shows and never obeys them.

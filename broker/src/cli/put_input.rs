@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use keelmq_client::{Message, Persistence};
+use keelmq_client::{Message, Persistence, Reports};
+use keelmq_protocol::Quoted;
 use keelmq_protocol::limits::MAX_BODY;
 use serde::de::IgnoredAny;
 
@@ -45,6 +46,15 @@ pub struct Args {
     /// What a get can match: a message id, or any text
     #[arg(long, value_name = "ID")]
     correl_id: Option<String>,
+    /// Messages with one key are delivered one at a time, in order
+    #[arg(long)]
+    key: Option<String>,
+    /// Nobody gets the messages until this long after the put, such as 10m
+    #[arg(long, value_name = "DURATION", value_parser = super::parse_duration)]
+    delay: Option<Duration>,
+    /// The reports to send to --reply-to, with commas between
+    #[arg(long, value_name = "KINDS", value_delimiter = ',', ignore_case = true)]
+    report: Vec<Report>,
     /// Store nothing if a put with this id was stored within the queue's DEDUPINT. Line N of the input gets ID/N
     #[arg(long, value_name = "ID")]
     dedup_id: Option<String>,
@@ -65,6 +75,14 @@ pub struct Args {
     pub transaction: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Report {
+    Arrival,
+    Delivery,
+    Expiry,
+    Exception,
+}
+
 fn property(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) =
         text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("write NAME=VALUE")?;
@@ -81,6 +99,12 @@ impl Args {
         message = self.correl_id.clone().into_iter().fold(message, Message::correl_id);
         message = self.reply_to.iter().fold(message, Message::reply_to);
         message = self.content_type.iter().fold(message, Message::content_type);
+        message = self.key.iter().fold(message, Message::key);
+        message = self.delay.into_iter().fold(message, Message::delay);
+        let [arrival, delivery, expiry, exception] =
+            [Report::Arrival, Report::Delivery, Report::Expiry, Report::Exception]
+                .map(|kind| self.report.contains(&kind));
+        message = message.reports(Reports { arrival, delivery, expiry, exception });
         if let Some(id) = &self.dedup_id {
             message = message.dedup_id(
                 line.filter(|_| !id.is_empty()).map_or_else(|| id.clone(), |line| format!("{id}/{line}")),
@@ -92,37 +116,31 @@ impl Args {
 
 /// One line of `browse --json`.
 #[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Described {
     body: Option<String>,
     body_base64: Option<String>,
     priority: Option<u8>,
     persistent: Option<bool>,
     correl_id: Option<String>,
+    key: Option<String>,
     reply_to: Option<String>,
     content_type: Option<String>,
     expires_at: Option<String>,
     #[serde(default)]
     properties: BTreeMap<String, String>,
-    // Only a broker sets these.
-    #[serde(default, rename = "msg_id")]
-    _id: IgnoredAny,
-    #[serde(default, rename = "backout_count")]
-    _backout_count: IgnoredAny,
-    #[serde(default, rename = "put_time")]
-    _put_time: IgnoredAny,
-    #[serde(default, rename = "user")]
-    _user: IgnoredAny,
-    #[serde(default, rename = "held")]
-    _held: IgnoredAny,
-    #[serde(default, rename = "destination")]
-    _destination: IgnoredAny,
-    #[serde(default, rename = "dead_letter")]
-    _dead_letter: IgnoredAny,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
 }
+
+/// The fields that only a broker sets.
+const IGNORED: &str = "msg_id backout_count retry_count last_error due_at put_time user held standing destination dead_letter report topic retained";
 
 fn from_json(line: &[u8], keeps_expiry: bool) -> anyhow::Result<Message> {
     let described: Described = serde_json::from_slice(line)?;
+    if let Some(unknown) = described.others.keys().find(|name| IGNORED.split(' ').all(|known| known != *name))
+    {
+        bail!("unknown field {}", Quoted(unknown));
+    }
     let mut message = match (described.body, described.body_base64) {
         (Some(text), None) => Message::new(text),
         (None, Some(encoded)) => {
@@ -143,6 +161,7 @@ fn from_json(line: &[u8], keeps_expiry: bool) -> anyhow::Result<Message> {
         .fold(message, |message, (name, value)| message.property(name, value));
     message = described.priority.into_iter().fold(message, Message::priority);
     message = described.correl_id.into_iter().fold(message, Message::correl_id);
+    message = described.key.into_iter().fold(message, Message::key);
     message = described.reply_to.into_iter().fold(message, Message::reply_to);
     message = described.content_type.into_iter().fold(message, Message::content_type);
     Ok(message.persistence(if described.persistent == Some(false) {

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use keelmq_client::{Address, Browser, MessageId, Queue, Reason, Redrive, Refusal};
+use keelmq_client::{Address, Browser, MessageId, MessageStanding, Queue, Reason, Redrive, Refusal};
 use keelmq_protocol::limits::MAX_REDRIVE;
 
 use super::locate::Target;
@@ -83,7 +83,8 @@ async fn list(queue: &Queue, args: &Args, action: &Redrive) -> anyhow::Result<Li
                 letter.intended == *wanted || (wanted.qmgr.is_none() && letter.intended.queue == wanted.queue)
             })
         };
-        if letter.is_none() && args.msg_id.is_none() {
+        let is_parked = message.standing() == MessageStanding::Parked;
+        if letter.is_none() && !is_parked && args.msg_id.is_none() {
             listing.others += 1;
         } else if args.reason.is_none_or(|reason| letter.is_some_and(|letter| letter.cause.reason == reason))
             && meant_for.as_ref().is_none_or(is_for)

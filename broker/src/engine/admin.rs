@@ -3,7 +3,7 @@
 use keelmq_protocol::{Reason, Refusal};
 
 use super::channels::check_complete;
-use super::state::Object;
+use super::state::{Object, Status as Standing};
 use super::{Engine, in_mqsc};
 use crate::journal::{Id, Record};
 use crate::objects::{Attribute, Attributes, Kind, Namespace, Role, Status, Type, Value};
@@ -66,15 +66,25 @@ impl Engine {
                 .unwrap_or_else(|| attribute.default_value());
         };
         let activity = self.activity.get(&object.id);
+        let tally = activity.map(|activity| activity.tally).unwrap_or_default();
+        let count = |status| self.state.queue(object.id).count(status);
         Value::Number(match status {
             Status::Depth => self.state.queue(object.id).depth,
             Status::QueueSize => self.state.queue(object.id).bytes.div_ceil(1 << 20),
             Status::LogSize => self.log_size(),
-            Status::Uncommitted => self.state.queue(object.id).uncommitted,
-            Status::Damaged => self.state.queue(object.id).damaged,
+            Status::Uncommitted => self.state.queue(object.id).uncommitted(),
+            Status::Damaged => count(Standing::Damaged),
+            Status::Delayed => count(Standing::Delayed),
+            Status::Blocked => count(Standing::Blocked),
+            Status::Parked => count(Standing::Parked),
+            Status::Retried => tally.retried,
+            Status::BackedOut => tally.backed_out,
+            Status::Slowed => tally.slowed,
+            Status::Lapsed => tally.lapsed,
+            Status::Shed => tally.shed,
             Status::Readers => activity.map_or(0, |activity| activity.readers),
             Status::Producers => activity.map_or(0, |activity| activity.producing_handles),
-            Status::Expired => activity.map_or(0, |activity| activity.expired),
+            Status::Expired => tally.expired,
             Status::Connections => self.connections.len() as u64,
             Status::Sessions => self.state.sessions.all.len() as u64,
             Status::Version => return Value::Text(env!("CARGO_PKG_VERSION").to_owned()),
@@ -177,7 +187,7 @@ impl Engine {
             .and_then(|(connection, handle)| self.handle_of(connection, handle).ok())
             .map(|handle| handle.route.path)
         {
-            self.feed(path.queue);
+            self.serve_all_readers(path.queue);
         }
         self.review_channels_after(id);
         Ok(self.notes_on(id, &definition.attributes))
@@ -234,7 +244,7 @@ impl Engine {
             _ if openers > 0 => {
                 format!("is open in {openers} handles. Stop the applications that use it first")
             }
-            Some(queue) if queue.uncommitted > 0 || queue.has_held() => {
+            Some(queue) if queue.uncommitted() + queue.depths().held > 0 => {
                 "has messages that a client holds or has not committed, or that a channel has in doubt. Wait until they are settled"
                     .to_owned()
             }
@@ -264,6 +274,14 @@ impl Engine {
             match (attribute.values, value) {
                 _ if attribute.role == Role::NoEffect && *value != attribute.default_value() => {
                     Some(format!("{name} is stored, and has no effect. {}", attribute.help))
+                }
+                _ if object.rules.transmits
+                    && ["MAXRATE", "LEASE", "BOTHRESH", "EXCLUSIVE"].contains(&name)
+                    && *value != attribute.default_value() =>
+                {
+                    Some(format!(
+                        "{name} applies to clients that get from this queue, and has no effect on its channel."
+                    ))
                 }
                 (_, Value::Text(queue))
                     if name == "DEADQ" && self.transmission_queue(qmgr, queue).is_ok() =>

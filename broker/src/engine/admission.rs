@@ -7,7 +7,7 @@ use keelmq_protocol::{MessageId, Reason, Refusal};
 use super::Engine;
 use super::routing::Route;
 use super::state::Object;
-use crate::journal::{Envelope, Header, Id, MessageState, Place, Record, Standing};
+use crate::journal::{Counts, Envelope, Header, History, Id, MessageState, Place, Record, Standing};
 
 /// Beyond this, non-persistent messages go to the log too.
 const MAX_MEMORY: usize = 64 << 20;
@@ -29,6 +29,7 @@ pub(super) struct NewMessage {
     pub persistent: bool,
     pub priority: u8,
     pub expires_at: Option<u64>,
+    pub due: Option<u64>,
     pub header: Option<Header>,
     pub envelope: Envelope,
     pub body: Body,
@@ -97,18 +98,26 @@ impl Engine {
     /// For a message that is new to this broker.
     pub(super) fn check_disk(&self, persistent: bool, length: u64) -> Result<(), Refusal> {
         let name = || &self.qmgr().name;
+        let claims = || match self.state.claims.all.len() {
+            0 => String::new(),
+            count => {
+                format!(" The log also keeps {count} deduplication ids, each until its DEDUPINT is over.")
+            }
+        };
         let needs_log = persistent || !self.fits_in_memory(length as usize);
         let text = match () {
             () if needs_log && self.is_log_too_large() => format!(
-                "{}'s log takes {} bytes, and it has MAXLOGSZ({}). Drain some queues, or raise it with ALTER QMGR MAXLOGSZ(n).",
+                "{}'s log takes {} bytes, and it has MAXLOGSZ({}). Drain some queues, or raise it with ALTER QMGR MAXLOGSZ(n).{}",
                 name(),
                 self.log_size(),
-                self.qmgr().rules.max_log_size
+                self.qmgr().rules.max_log_size,
+                claims()
             ),
             () if needs_log && self.disk_full => {
                 format!(
-                    "{}'s disk is full, so it takes no more messages. Gets still work: drain some queues or free space, and puts resume.",
-                    name()
+                    "{}'s disk is full, so it takes no more messages. Gets still work: drain some queues or free space, and puts resume.{}",
+                    name(),
+                    claims()
                 )
             }
             () if self.state.messages.len() >= MAX_MESSAGES => {
@@ -119,14 +128,28 @@ impl Engine {
         Err(Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text))
     }
 
-    pub(super) fn place_on(&self, queue: Id, priority: u8, sequence: u64) -> Place {
+    pub(super) fn place_on(&self, queue: Id, priority: u8, sequence: u64, is_keyed: bool) -> Place {
         let rules = self.state.catalog[queue].rules;
-        Place::new(if rules.fifo { rules.default_priority } else { priority }, sequence)
+        // A channel sends in the order of places, which must keep that of a key.
+        Place::new(
+            if rules.fifo || (is_keyed && rules.transmits) { rules.default_priority } else { priority },
+            sequence,
+        )
     }
 
-    pub(super) fn store_message(&mut self, new: NewMessage) {
-        let NewMessage { queue, message_id, persistent, priority, expires_at, header, envelope, body, unit } =
-            new;
+    pub(super) fn store_message(&mut self, new: NewMessage) -> Id {
+        let NewMessage {
+            queue,
+            message_id,
+            persistent,
+            priority,
+            expires_at,
+            due,
+            header,
+            envelope,
+            body,
+            unit,
+        } = new;
         let (id, body, chunked_length) = match body {
             Body::Inline(body) => (self.state.take_ids(1), body, None),
             Body::Chunked { id, length } => (id, Bytes::new(), Some(length)),
@@ -135,7 +158,7 @@ impl Engine {
             Some((unit, ordinal)) => (Standing::PutIn(unit), ordinal.into()),
             None => (Standing::Queued, self.state.take_ids(1).0),
         };
-        let place = self.place_on(queue, priority, sequence);
+        let place = self.place_on(queue, priority, sequence, envelope.key.is_some());
         let state = MessageState {
             id,
             queue,
@@ -144,12 +167,19 @@ impl Engine {
             priority,
             place,
             standing,
-            backout_count: 0,
+            counts: Counts { backouts: 0, history: History { due, ..History::default() } },
             expires_at,
             chunked_length,
             header,
         };
-        self.keep(Record::Message { state, envelope }, body, persistent);
+        let may_report = envelope.reports.any() && unit.is_none();
+        self.in_one_step(may_report, |engine| {
+            engine.keep(Record::Message { state, envelope }, body, persistent);
+            if may_report {
+                engine.report_arrival(id);
+            }
+        });
+        id
     }
 
     fn fits_in_memory(&self, length: usize) -> bool {

@@ -2,16 +2,22 @@
 
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_BROWSE;
-use keelmq_protocol::{Refusal, Response, Selector};
+use keelmq_protocol::{Depths, MessageStanding, Refusal, Response, Selector};
 
 use super::state::Status;
-use super::{Call, Engine, Purpose};
+use super::{Call, ConnectionId, Engine, Purpose};
 use crate::journal::Place;
 
 /// A page ends with the message that takes its bodies past this, since the client buffers a page.
 const PAGE_BYTES: u64 = 4 << 20;
 
 impl Engine {
+    pub(super) fn count(&mut self, connection: ConnectionId, handle: u32) -> Result<Depths, Refusal> {
+        let queue = self.handle_of(connection, handle)?.route.path.queue;
+        self.depends_on = self.state.queue(queue).changed_at;
+        Ok(self.state.queue(queue).depths())
+    }
+
     pub(super) fn browse(
         &mut self,
         call: Call,
@@ -39,8 +45,14 @@ impl Engine {
 
         let mut position = queue.changed_at;
         for slot in page.into_iter().filter(|slot| !self.state.is_expired(*slot, self.now.wall)) {
-            let held = messages[slot].status != Status::Ready;
-            let (needs, output) = self.outgoing(call.number, Purpose::Browse { held, bodies }, slot);
+            let standing = match messages[slot].status {
+                Status::Ready => MessageStanding::Ready,
+                Status::Delayed => MessageStanding::Delayed,
+                Status::Blocked => MessageStanding::Blocked,
+                Status::Parked => MessageStanding::Parked,
+                _ => MessageStanding::Held,
+            };
+            let (needs, output) = self.outgoing(call.number, Purpose::Browse { standing, bodies }, slot);
             position = position.max(needs);
             self.gate.send(position, call.connection, output);
         }

@@ -27,6 +27,7 @@ pub enum Subject {
     Link(Id),
     Session(Id),
     Claim(Id),
+    Prepared(Id),
 }
 
 impl Subject {
@@ -39,6 +40,7 @@ impl Subject {
             Record::Link { link, .. } => Some(Self::Link(*link)),
             Record::Session { session, .. } => Some(Self::Session(*session)),
             Record::Claim { id, .. } => Some(Self::Claim(*id)),
+            Record::Prepare { unit, .. } => Some(Self::Prepared(*unit)),
             _ => None,
         }
     }
@@ -133,6 +135,7 @@ impl State {
             Subject::Object(id) => self.catalog.get(id)?.logged,
             Subject::Link(id) => self.links.logged(id),
             Subject::Session(id) => self.sessions.all.get(&id)?.1,
+            Subject::Prepared(id) => self.prepared.get(&id)?.1,
             Subject::Claim(id) => self.claims.all.get(&id)?.1,
             Subject::Message(id) => self.messages[self.messages.find(id)?].home.extent(),
             Subject::Chunk(id, index) => match self.long_bodies.get(&id)?.chunks.get(&index)? {
@@ -174,9 +177,14 @@ impl State {
                     let (link, number) = messages.bindings[&slot];
                     Standing::Bound { link, number }
                 }
-                Status::Ready | Status::Held | Status::Damaged => Standing::Queued,
+                Status::Ready
+                | Status::Delayed
+                | Status::Blocked
+                | Status::Parked
+                | Status::Held
+                | Status::Damaged => Standing::Queued,
             },
-            backout_count: entry.backout_count,
+            counts: messages.counts(slot),
             expires_at: messages.expiry_times.get(&slot).copied(),
             chunked_length: self.long_bodies.get(&entry.id).and_then(|body| body.length),
             header: messages.headers.get(&slot).cloned(),

@@ -8,10 +8,11 @@ use keelmq_protocol::{Continuity, Quoted, Reason, Refusal, Response, SessionId, 
 
 use super::admission::too_long;
 use super::handles::Handle;
+use super::leases::Held;
 use super::put::LongPut;
 use super::readers::Reader;
 use super::sessions::Attachment;
-use super::units::{Held, OpenUnit};
+use super::units::OpenUnit;
 use super::{Call, Engine, Output};
 use crate::journal::Id;
 use crate::objects::{DEFAULT_CLIENT_CHANNEL, Kind, Namespace};
@@ -54,6 +55,8 @@ pub(super) struct Connection {
     /// Consumers and waiting gets, by the number of the request that began them.
     pub readers: BTreeMap<u64, Reader>,
     pub held: BTreeMap<u64, Held>,
+    /// Deliveries whose leases ran out.
+    pub lapsed: BTreeSet<u64>,
     pub last_delivery: u64,
     /// The deliveries up to this one went through earlier connections.
     pub lost_through: u64,
@@ -90,6 +93,7 @@ impl Engine {
             handles: BTreeMap::new(),
             readers: BTreeMap::new(),
             held: BTreeMap::new(),
+            lapsed: BTreeSet::new(),
             last_delivery,
             lost_through: last_delivery,
             units: BTreeMap::new(),
@@ -176,7 +180,7 @@ impl Engine {
 
     /// Rolls back what is open, and returns what is held.
     ///
-    /// A consumer works on its oldest delivery, and has the rest in a buffer. So only the oldest is
+    /// A consumer that fetches ahead works on its oldest delivery, and has the rest in a buffer. So only the oldest is
     /// counted as backed out, and messages that nobody saw are not taken for poison.
     pub(super) fn release_all(&mut self, id: ConnectionId, parting: Parting) {
         let blame = parting != Parting::BrokerStops;
@@ -194,8 +198,14 @@ impl Engine {
             self.roll_back(id, unit, blame);
         }
         let mut blamed_readers = BTreeSet::new();
-        for held in std::mem::take(&mut self.connection(id).held).into_values() {
-            self.release(held.message, blame && blamed_readers.insert(held.reader));
+        while let Some((&delivery, _)) = self.connection(id).held.first_key_value() {
+            let held = self.unhold(id, delivery).expect("it is held");
+            match self.state.messages.find(held.message) {
+                Some(slot) if blame && (held.was_asked_for || blamed_readers.insert(held.reader)) => {
+                    self.back_out(slot, Some("Its consumer left while it held the message."))
+                }
+                _ => self.release(held.message),
+            }
         }
         while let Some((&handle, _)) = self.connection(id).handles.first_key_value() {
             self.close(id, handle).expect("the handle is open");

@@ -1,14 +1,12 @@
 //! Messages that cannot be delivered: the one decision on their fate, and their way back.
 
-use std::sync::Arc;
-
 use keelmq_protocol::limits::MAX_REDRIVE;
-use keelmq_protocol::{Address, MessageId, Reason, Redrive, Refusal, Selector};
+use keelmq_protocol::{Address, MessageId, Reason, Redrive, Refusal};
 
 use super::routing::Route;
-use super::state::{Object, Slot};
+use super::state::{Object, Queue, Slot};
 use super::{ConnectionId, Engine};
-use crate::journal::{Death, Header, Id, Record, Transit};
+use crate::journal::{Counts, Death, Header, Id, Record, Transit};
 
 #[derive(Debug)]
 pub(super) enum Fate {
@@ -36,7 +34,7 @@ impl Engine {
             }
             "" => Err("there is no DEADQ. Name one with ALTER QMGR DEADQ(name).".to_owned()),
             name => self
-                .usable_dead_letter_queue(name, length, persistent)
+                .usable_dead_letter_queue("DEADQ", name, length, persistent)
                 .map_err(|refusal| format!("of {refusal}")),
         };
         match dead_letter_queue {
@@ -49,13 +47,19 @@ impl Engine {
         }
     }
 
-    fn usable_dead_letter_queue(&self, name: &str, length: u32, persistent: bool) -> Result<Id, Refusal> {
+    pub(super) fn usable_dead_letter_queue(
+        &self,
+        attribute: &str,
+        name: &str,
+        length: u32,
+        persistent: bool,
+    ) -> Result<Id, Refusal> {
         let route = self.resolve(&name.into(), true)?;
         if route.onward.is_some() || self.state.catalog[route.path.queue].rules.transmits {
             return Err(Refusal::new(
                 Reason::OBJECT_TYPE_ERROR,
                 format!(
-                    "DEADQ({name}) leads to another queue manager. Name a local queue with USAGE(NORMAL)."
+                    "{attribute}({name}) leads to another queue manager. Name a local queue with USAGE(NORMAL)."
                 ),
             ));
         }
@@ -64,26 +68,31 @@ impl Engine {
         self.check_queue(&route, length.into(), persistent).map(|()| route.path.queue)
     }
 
-    pub(super) fn death(&self, owner: &Object, why: &Refusal, intended: &Address) -> Header {
-        Header::Dead(Arc::new(Death {
+    pub(super) fn death(&self, owner: &Object, why: &Refusal, intended: &Address) -> Death {
+        Death {
             reason: why.reason.0,
             text: why.text.clone(),
             intended: intended.clone(),
             time: self.now.wall,
             by_qmgr: self.qmgr().name.clone(),
             by: owner.to_string(),
-        }))
+            backout: None,
+        }
     }
 
-    /// One record moves it, under the same id, to the back of its new queue.
-    pub(super) fn move_message(&mut self, slot: Slot, queue: Id, header: Option<Header>) {
-        let entry = &self.state.messages[slot];
+    /// One record moves it, under the same id: to the back of its new queue, unless its key waits for it there.
+    pub(super) fn move_message(&mut self, slot: Slot, queue: Id, header: Option<Header>, counts: Counts) {
+        let (entry, is_keyed) = (&self.state.messages[slot], self.state.messages.keys.contains_key(&slot));
         let (message, priority, persistent) = (entry.id, entry.priority, entry.is_persistent());
-        let sequence = self.state.take_ids(1).0;
-        self.record(
-            Record::Move { message, queue, place: self.place_on(queue, priority, sequence), header },
-            persistent,
-        );
+        let sequence = match self.state.turn_of(slot) {
+            Some((held_on, _, sequence)) if held_on == queue && header.is_none() => sequence,
+            _ => self.state.take_ids(1).0,
+        };
+        let place = self.place_on(queue, priority, sequence, is_keyed);
+        self.in_one_step(self.state.messages.report_requests.contains_key(&slot), |engine| {
+            engine.record(Record::Move { message, queue, place, header, counts }, persistent);
+            engine.report_arrival(message);
+        });
     }
 
     pub(super) fn redrive(
@@ -118,11 +127,12 @@ impl Engine {
         administers: bool,
         dry_run: bool,
     ) -> Result<(), Refusal> {
-        let Some(slot) = self.first_ready(queue, &Selector { message_id: Some(id), correl_id: None }) else {
+        let Some(slot) = Queue::queued_with_id(self.state.queue_key(queue), id, &self.state.messages) else {
             let text = format!("Message {id} has left {}, or somebody holds it.", self.state.catalog[queue]);
             return Err(Refusal::new(Reason::NO_MSG_AVAILABLE, text));
         };
         let (message, persistent) = (self.state.messages[slot].id, self.state.messages[slot].is_persistent());
+        let here = Address::from(&self.state.catalog[queue].name);
         let address = match (action, self.state.messages.headers.get(&slot)) {
             (Redrive::Discard, _) if dry_run => return Ok(()),
             (Redrive::Discard, _) => {
@@ -131,13 +141,16 @@ impl Engine {
             }
             (Redrive::MoveTo(address), _) => address,
             (Redrive::Replay, Some(Header::Dead(death))) => &death.intended,
+            (Redrive::Replay, None) if self.state.messages.verdict(slot).is_some() => &here,
             (Redrive::Replay, _) => {
                 let text = format!("Message {id} is not a dead letter. Name the queue to move it to.");
                 return Err(Refusal::new(Reason::NOT_A_DEAD_LETTER, text));
             }
         };
         let route = self.resolve(address, administers)?;
-        self.check_queue(&route, self.state.body_length(slot).into(), persistent)?;
+        if route.path.queue != queue || route.onward.is_some() {
+            self.check_queue(&route, self.state.body_length(slot).into(), persistent)?;
+        }
         self.check_disk(persistent, 0)?;
         if !dry_run {
             let Route { path, onward } = route;
@@ -146,6 +159,7 @@ impl Engine {
                 path.queue,
                 onward
                     .map(|destination| Header::Transit(Transit { destination, hops: 0, may_lighten: false })),
+                Counts::default(),
             );
         }
         Ok(())

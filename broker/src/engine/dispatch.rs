@@ -3,34 +3,70 @@
 //! Invariant: between requests, no reader waits while a message that it wants is ready. Readers take
 //! turns, one message each, and a reader that asks for a certain message comes before the others.
 
-use keelmq_protocol::{Reason, Refusal, Selector};
+use keelmq_protocol::{Feedback, MessageId, Reason, Refusal, Selector};
 
-use super::readers::{Appetite, Want};
+use super::leases::{Held, Lease};
+use super::readers::{Appetite, Reader, Want};
 use super::state::{Slot, Status};
-use super::units::Held;
 use super::{Call, Engine, Purpose};
 use crate::journal::{Header, Id, Record};
 
 impl Engine {
-    /// Offers every message that has become ready.
-    pub(super) fn dispatch(&mut self) {
-        let mut ready = std::mem::take(&mut self.state.became_ready);
-        ready.iter().for_each(|message| self.offer_to_matching_get(*message));
-        for message in ready.drain(..) {
-            if let Some(slot) = self
-                .state
-                .messages
-                .find(message)
-                .filter(|slot| self.state.messages[*slot].status == Status::Ready)
-            {
-                let queue = self.state.queue_of(slot).id;
-                if matches!(self.state.messages.headers.get(&slot), Some(Header::Transit(_))) {
-                    self.channels.fed.insert(queue);
+    /// Offers every message that has become ready. That can expire or back out others, and so ready more.
+    pub fn dispatch(&mut self) {
+        while !self.state.became_ready.is_empty() || !self.to_feed.is_empty() {
+            let mut ready = std::mem::take(&mut self.state.became_ready);
+            ready.iter().for_each(|message| self.offer_to_matching_get(*message));
+            for message in ready.drain(..) {
+                if let Some(slot) = self
+                    .state
+                    .messages
+                    .find(message)
+                    .filter(|slot| self.state.messages[*slot].status == Status::Ready)
+                {
+                    let queue = self.state.queue_of(slot).id;
+                    if matches!(self.state.messages.headers.get(&slot), Some(Header::Transit(_))) {
+                        self.channels.fed.insert(queue);
+                    }
+                    self.feed(queue);
                 }
-                self.feed(queue);
+            }
+            if self.state.became_ready.is_empty() {
+                self.state.became_ready = ready;
+            }
+            while let Some(queue) = self.to_feed.pop() {
+                if self.state.catalog.get(queue).is_some() {
+                    self.feed(queue);
+                }
             }
         }
-        self.state.became_ready = ready;
+    }
+
+    /// For when something besides the messages has changed, such as the rate.
+    pub(super) fn serve_all_readers(&mut self, queue: Id) {
+        let choosy = self.activity_of(queue).waiting.range((Want::Message(MessageId([0; 24])), 0)..);
+        for get in choosy.map(|(_, call)| *call).collect::<Vec<_>>() {
+            if let Some(Reader { appetite: Appetite::Get { selector, .. }, .. }) = self.reader(get) {
+                let selector = selector.clone();
+                self.next_for_reader(queue, &selector).into_iter().for_each(|slot| self.deliver(get, slot));
+            }
+        }
+        self.feed(queue);
+        self.dispatch();
+    }
+
+    /// The message that a reader may have now. If only the rate forbids it, the queue is woken later.
+    pub(super) fn next_for_reader(&mut self, queue: Id, selector: &Selector) -> Option<Slot> {
+        loop {
+            let slot = self.first_ready(queue, selector)?;
+            if let Some(wait) = self.wait_for_token(queue) {
+                self.wake_after(queue, wait);
+                return None;
+            }
+            if !self.condemn_if_overdue(slot) {
+                return Some(slot);
+            }
+        }
     }
 
     fn offer_to_matching_get(&mut self, message: Id) {
@@ -59,7 +95,7 @@ impl Engine {
         drop(gets);
         // An older match may have become ready in the same step.
         if let Some((get, selector)) = selected
-            && let Some(slot) = self.first_ready(queue, &selector)
+            && let Some(slot) = self.next_for_reader(queue, &selector)
         {
             self.deliver(get, slot);
         }
@@ -68,7 +104,7 @@ impl Engine {
     /// Delivers to the readers that take any message, until they or the messages run out.
     pub(super) fn feed(&mut self, queue: Id) {
         while let Some(((Want::Any, _), &reader)) = self.activity_of(queue).waiting.first_key_value() {
-            let Some(slot) = self.first_ready(queue, &Selector::default()) else { return };
+            let Some(slot) = self.next_for_reader(queue, &Selector::default()) else { return };
             self.deliver(reader, slot);
         }
     }
@@ -88,8 +124,10 @@ impl Engine {
     pub(super) fn expire(&mut self, slot: Slot) {
         let entry = &self.state.messages[slot];
         let (message, persistent) = (entry.id, entry.is_persistent());
-        self.activity_of(self.state.queue_of(slot).id).expired += 1;
-        self.record(Record::Remove { message }, persistent);
+        self.activity_of(self.state.queue_of(slot).id).tally.expired += 1;
+        self.with_reports(self.report(slot, Feedback::EXPIRED), |engine| {
+            engine.record(Record::Remove { message }, persistent)
+        });
     }
 
     pub(super) fn deliver(&mut self, call: Call, slot: Slot) {
@@ -101,9 +139,16 @@ impl Engine {
         let connection = self.connection(call.connection);
         connection.last_delivery += 1;
         let delivery = connection.last_delivery;
-        connection.held.insert(delivery, Held { message, reader: call.number });
+        let was_asked_for =
+            matches!(connection.readers[&call.number].appetite, Appetite::Consumer { paced: true, .. });
+        let queue = self.state.queue_of(slot).id;
+        let lease = Some(self.state.catalog[queue].rules.lease).filter(|length| !length.is_zero());
+        let lease = lease.map(|length| Lease { length, until: self.now.uptime + length });
+        self.hold(call.connection, delivery, Held { message, reader: call.number, was_asked_for, lease });
+        self.note_delivery(queue);
+        let lease_ms = lease.map(|lease| lease.length.as_millis() as u64);
 
-        let (needs, output) = self.outgoing(call.number, Purpose::Delivery(delivery), slot);
+        let (needs, output) = self.outgoing(call.number, Purpose::Delivery { delivery, lease_ms }, slot);
         let reader = self.reader(call).expect("only a reader is delivered to");
         reader.after = reader.after.max(needs);
         let after = reader.after;
@@ -131,10 +176,10 @@ impl Engine {
             )
         });
         let mut ours = false;
-        if let Purpose::Delivery(delivery) = purpose {
-            ours = self.connection(failed.connection).held.remove(&delivery).is_some();
+        if let Purpose::Delivery { delivery, .. } = purpose {
+            ours = self.unhold(failed.connection, delivery).is_some();
         }
-        if let Some(slot) = slot.filter(|slot| ours || self.state.messages[*slot].status == Status::Ready) {
+        if let Some(slot) = slot.filter(|slot| ours || self.state.messages[*slot].status.is_queued()) {
             self.state.set_status(slot, Status::Damaged);
         }
         let length = slot.map_or(0, |slot| self.state.body_length(slot));
@@ -147,6 +192,7 @@ impl Engine {
             );
             self.refuse(failed, self.gate.synced(), Refusal::new(Reason::MESSAGE_DAMAGED, text));
         }
+        self.dispatch();
         name
     }
 }

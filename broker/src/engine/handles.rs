@@ -1,10 +1,12 @@
 //! Handles: opening and closing a queue, and making one from a model.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use keelmq_protocol::limits::MAX_NAME;
 use keelmq_protocol::{Address, Quoted, Reason, Refusal, Response, check_name};
 
+use super::pacing::Pace;
 use super::readers::Want;
 use super::routing::{Path, Route, check_not_reserved};
 use super::state::Object;
@@ -28,6 +30,17 @@ pub(super) struct Handle {
     pub readers: BTreeSet<u64>,
 }
 
+/// What has happened on a queue since the broker started.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub expired: u64,
+    pub retried: u64,
+    pub backed_out: u64,
+    pub slowed: u64,
+    pub lapsed: u64,
+    pub shed: u64,
+}
+
 /// Who uses an object. None of it survives a restart.
 #[derive(Debug, Default)]
 pub(super) struct Activity {
@@ -37,7 +50,12 @@ pub(super) struct Activity {
     pub readers: u64,
     /// Readers that can take a message now, by what they want and then by their turn.
     pub waiting: BTreeMap<(Want, u64), Call>,
-    pub expired: u64,
+    /// By seniority, which picks the one that an exclusive queue serves.
+    pub consumers: BTreeMap<u64, Call>,
+    pub pace: Pace,
+    pub tally: Tally,
+    /// No warning about it is logged before this time.
+    pub quiet_until: Duration,
     /// Of a client channel.
     pub clients: BTreeSet<ConnectionId>,
 }

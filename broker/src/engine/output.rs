@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelmq_protocol::{ChannelFrame, MessageId, Outbound, Refusal, Response, Stamp};
+use keelmq_protocol::{ChannelFrame, MessageId, MessageStanding, Outbound, Refusal, Response, Stamp};
 use keelmq_storage::{Pinned, Position};
 
 use super::state::{Chunk, Content, Slot};
 use super::{ConnectionId, Engine};
-use crate::journal::{Envelope, Header, Id};
+use crate::journal::{Counts, Envelope, Header, Id};
 
 /// While this much waits at the gate, as it may when the disk stalls, connections are paused.
 const MAX_WAITING_WEIGHT: usize = 16 << 20;
@@ -47,9 +47,12 @@ impl Output {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Purpose {
-    Delivery(u64),
+    Delivery {
+        delivery: u64,
+        lease_ms: Option<u64>,
+    },
     Browse {
-        held: bool,
+        standing: MessageStanding,
         bodies: bool,
     },
     /// Through a channel. The fields are those of [`ChannelFrame::Message`].
@@ -82,7 +85,7 @@ pub struct Outgoing {
     message_id: MessageId,
     persistent: bool,
     priority: u8,
-    backout_count: u16,
+    counts: Counts,
     expires_at: Option<u64>,
     header: Option<Header>,
 }
@@ -107,7 +110,11 @@ impl Outgoing {
             id: self.message_id,
             persistent: self.persistent,
             priority: self.priority,
-            backout_count: self.backout_count.into(),
+            backout_count: self.counts.backouts.into(),
+            retry_count: self.counts.history.retries,
+            last_error: self.counts.history.last_error.clone(),
+            due_at: self.counts.history.due,
+            feedback: envelope.feedback,
             put_time: envelope.put_time,
             expires_at: self.expires_at,
             user: Arc::clone(&envelope.user),
@@ -120,11 +127,13 @@ impl Outgoing {
         }
         let (descriptor, length) = (envelope.into_descriptor(), self.length as usize);
         match self.purpose {
-            Purpose::Delivery(delivery) => {
-                out.push_start(self.number, &Response::Delivery { delivery, stamp, descriptor }, length)
-            }
-            Purpose::Browse { held, .. } => {
-                out.push_start(self.number, &Response::Browsed { held, stamp, descriptor }, length)
+            Purpose::Delivery { delivery, lease_ms } => out.push_start(
+                self.number,
+                &Response::Delivery { delivery, lease_ms, stamp, descriptor },
+                length,
+            ),
+            Purpose::Browse { standing, .. } => {
+                out.push_start(self.number, &Response::Browsed { standing, stamp, descriptor }, length)
             }
             Purpose::Transfer { number, batch, sent_at, hops, may_lighten } => {
                 out.push_start(
@@ -175,7 +184,7 @@ impl Engine {
             message_id: entry.message_id,
             persistent: entry.is_persistent(),
             priority: entry.priority,
-            backout_count: entry.backout_count,
+            counts: messages.counts(slot),
             expires_at: messages.expiry_times.get(&slot).copied(),
             header: messages.headers.get(&slot).cloned(),
         };

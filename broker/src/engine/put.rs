@@ -169,8 +169,10 @@ impl Engine {
                 self.resolve(address, self.connections[&connection].peer.administers)?
             }
             PutTarget::Handle { handle, after } => {
+                let erased = self.check_not_erased(call);
                 let handle = self.handle_of(connection, *handle)?;
                 if let Some(after) = after.filter(|after| *after > handle.last_stored) {
+                    erased?;
                     let text = format!(
                         "This put follows request {after}, which was not stored. To go on, resume the producer and send again from that one."
                     );
@@ -182,6 +184,7 @@ impl Engine {
         put.options.check()?;
         put.descriptor.check()?;
         self.check_client_channel(connection, length)?;
+        let is_first_check = persistent.is_none();
         let persistent = persistent.unwrap_or(match put.options.persistence {
             Persistence::Default => !self.state.catalog[route.path.queue].rules.temporary,
             Persistence::Persistent => true,
@@ -205,6 +208,14 @@ impl Engine {
             }
         })?;
         self.check_disk(persistent, length)?;
+        if is_first_check && put.options.delay_ms.is_none_or(|ms| ms == 0) {
+            self.check_wait(
+                route.path.queue,
+                put.options
+                    .priority
+                    .unwrap_or_else(|| self.state.catalog[route.path.first()].rules.default_priority),
+            )?;
+        }
         Ok(Admission::New(Admitted { route, persistent, dedup_key }))
     }
 
@@ -220,6 +231,11 @@ impl Engine {
             persistent,
             priority: put.options.priority.unwrap_or(self.state.catalog[path.first()].rules.default_priority),
             expires_at: put.options.expiry_ms.map(|ms| self.now.wall.saturating_add(ms.saturating_mul(1000))),
+            due: put
+                .options
+                .delay_ms
+                .filter(|ms| *ms > 0)
+                .map(|ms| self.now.wall.saturating_add(ms.saturating_mul(1000))),
             header: onward.map(|destination| Header::Transit(Transit { destination, hops: 0, may_lighten })),
             envelope: Envelope::new(self.now.wall, Arc::clone(&connection.peer.user), put.descriptor),
             body,

@@ -44,6 +44,11 @@ pub(super) enum Appetite {
         messages: u32,
         bytes: i64,
         inhibited: bool,
+        /// Whether each credit is a handler that waits now.
+        paced: bool,
+        /// What it was last told that its queue wants.
+        told_paced: bool,
+        seniority: u64,
     },
 }
 
@@ -68,7 +73,8 @@ impl Engine {
     ) -> Result<(), Refusal> {
         selector.correl_id.iter().try_for_each(CorrelId::check)?;
         let path = self.admit_reader(call.connection, handle)?;
-        let found = self.first_ready(path.queue, &selector);
+        self.check_not_exclusive(path.queue)?;
+        let found = self.next_for_reader(path.queue, &selector);
         let deadline = wait_ms.map(|ms| self.now.uptime.saturating_add(Duration::from_millis(ms)));
         self.deadlines.extend(deadline.map(|deadline| (deadline, call)));
         self.add_reader(call, handle, path, Appetite::Get { selector, deadline });
@@ -84,13 +90,69 @@ impl Engine {
         &mut self,
         call: Call,
         handle: u32,
-        messages: u32,
-        bytes: u64,
+        (messages, bytes): (u32, u64),
+        paced: bool,
+        replaces: Option<(u64, u64)>,
     ) -> Result<(), Refusal> {
-        let path = self.admit_reader(call.connection, handle)?;
-        self.add_reader(call, handle, path, Appetite::Consumer { messages: 0, bytes: 0, inhibited: false });
+        let replaced = replaces.map(|(number, seen_through)| (Call { number, ..call }, seen_through));
+        let path = self.admit_reader(call.connection, handle).inspect_err(|_| {
+            replaced.into_iter().for_each(|(old, seen_through)| self.cancel(old, seen_through))
+        })?;
+        self.last_ticket += 1;
+        let seniority = match replaced.and_then(|(old, _)| self.reader(old)) {
+            Some(Reader { appetite: Appetite::Consumer { seniority, .. }, path: old, .. })
+                if old.queue == path.queue =>
+            {
+                *seniority
+            }
+            _ => self.last_ticket,
+        };
+        self.add_reader(
+            call,
+            handle,
+            path,
+            Appetite::Consumer {
+                messages: 0,
+                bytes: 0,
+                inhibited: false,
+                paced,
+                told_paced: paced,
+                seniority,
+            },
+        );
+        self.activity_of(path.queue).consumers.insert(seniority, call);
+        replaced.into_iter().for_each(|(old, seen_through)| self.cancel(old, seen_through));
         self.reply(call, self.state.catalog.changed_at, Response::Done {}, Bytes::new());
+        self.tell_pace(call);
+        if self.state.catalog[path.queue].rules.exclusive && replaced.is_none() {
+            self.review_readers(path.queue);
+        }
         self.add_credit(call, messages, bytes);
+        Ok(())
+    }
+
+    fn tell_pace(&mut self, consumer: Call) {
+        let Some(queue) = self.reader(consumer).map(|reader| reader.path.queue) else { return };
+        let paced = self.state.catalog[queue].rules.is_paced();
+        if let Some(Reader { appetite: Appetite::Consumer { told_paced, .. }, after, .. }) =
+            self.reader(consumer)
+            && std::mem::replace(told_paced, paced) != paced
+        {
+            let after = *after;
+            self.reply(consumer, after, Response::Pace { paced }, Bytes::new());
+        }
+    }
+
+    fn check_not_exclusive(&mut self, queue: Id) -> Result<(), Refusal> {
+        if self.state.catalog[queue].rules.exclusive && !self.activity_of(queue).consumers.is_empty() {
+            let queue = &self.state.catalog[queue];
+            return Err(Refusal::new(
+                Reason::OBJECT_IN_USE,
+                format!(
+                    "{queue} is EXCLUSIVE, and has a consumer. Start a consumer that stands by, or use ALTER {queue} NOEXCLUSIVE."
+                ),
+            ));
+        }
         Ok(())
     }
 
@@ -109,24 +171,37 @@ impl Engine {
 
     pub(super) fn cancel(&mut self, reader: Call, seen_through: u64) {
         self.remove_reader(reader);
-        let held = &mut self.connection(reader.connection).held;
-        let unseen: Vec<_> = held
-            .extract_if(seen_through.saturating_add(1).., |_, held| held.reader == reader.number)
+        let later = self.connection(reader.connection).held.range(seen_through.saturating_add(1)..);
+        let unseen: Vec<_> = later
+            .filter(|(_, held)| held.reader == reader.number)
+            .map(|(delivery, held)| (*delivery, held.message))
             .collect();
-        unseen.into_iter().for_each(|(_, held)| self.release(held.message, false));
+        for (delivery, message) in unseen {
+            self.unhold(reader.connection, delivery);
+            self.release(message);
+            self.state
+                .messages
+                .find(message)
+                .into_iter()
+                .for_each(|slot| self.refund_token(self.state.queue_of(slot).id));
+        }
     }
 
     pub(super) fn time_out(&mut self, get: Call) {
         let Reader { path, appetite, .. } =
             self.remove_reader(get).expect("a get with a deadline is waiting");
-        let matching = matches!(appetite, Appetite::Get { selector, .. } if selector != Selector::default());
-        let what = if matching { "no message that matches" } else { "no message" };
-        let text = format!("{} has {what}.", self.state.catalog[path.queue]);
-        self.refuse(
-            get,
-            self.state.queue(path.queue).changed_at,
-            Refusal::new(Reason::NO_MSG_AVAILABLE, text),
-        );
+        let Appetite::Get { selector, .. } = appetite else { unreachable!("only a get has a deadline") };
+        let capped =
+            self.wait_for_token(path.queue).filter(|_| self.first_ready(path.queue, &selector).is_some());
+        let what = match capped {
+            Some(_) => "no message that its MAXRATE allows now",
+            None if selector == Selector::default() => "no message",
+            None => "no message that matches",
+        };
+        let refusal =
+            Refusal::new(Reason::NO_MSG_AVAILABLE, format!("{} has {what}.", self.state.catalog[path.queue]));
+        let retry_after_ms = capped.map(|wait| wait.as_millis() as u64 + 1);
+        self.refuse(get, self.state.queue(path.queue).changed_at, Refusal { retry_after_ms, ..refusal });
     }
 
     pub(super) fn fail_reader(&mut self, call: Call, why: Refusal) {
@@ -135,21 +210,23 @@ impl Engine {
         }
     }
 
-    /// Applies a changed GET attribute to the readers that go through `object`.
+    /// Applies changed attributes to the readers that go through `object`.
     pub(super) fn review_readers(&mut self, object: Id) {
         for (connection, handle) in self.activity_of(object).openers.clone() {
             let Ok(handle) = self.handle_of(connection, handle) else { continue };
             let (path, readers) = (handle.route.path, handle.readers.clone());
             let allowed = self.check_gets_allowed(path);
+            let may_get = allowed.clone().and(self.check_not_exclusive(path.queue));
             for call in readers.into_iter().map(|number| Call { connection, number }) {
                 let after = self.state.catalog.changed_at;
                 let reader = self.reader(call).expect("a handle lists its readers");
                 reader.after = reader.after.max(after);
-                match (&mut reader.appetite, &allowed) {
+                match (&mut reader.appetite, &may_get) {
                     (Appetite::Get { .. }, Ok(())) => {}
                     (Appetite::Get { .. }, Err(why)) => self.fail_reader(call, why.clone()),
                     (Appetite::Consumer { inhibited, .. }, _) => {
                         *inhibited = allowed.is_err();
+                        self.tell_pace(call);
                         self.give_up_turn(call);
                         self.take_turn(call);
                     }
@@ -213,7 +290,18 @@ impl Engine {
             .expect("readers end before their handle")
             .readers
             .remove(&call.number);
-        self.activity_of(reader.path.queue).readers -= 1;
+        let activity = self.activity_of(reader.path.queue);
+        activity.readers -= 1;
+        if let Appetite::Consumer { seniority, .. } = reader.appetite
+            && activity.consumers.get(&seniority) == Some(&call)
+        {
+            activity.consumers.remove(&seniority);
+            // A standby is fed only once all that this one held has come back.
+            if let Some((_, &next)) = activity.consumers.first_key_value() {
+                self.take_turn(next);
+                self.to_feed.push(reader.path.queue);
+            }
+        }
         Some(reader)
     }
 
@@ -225,15 +313,29 @@ impl Engine {
     pub(super) fn take_turn(&mut self, call: Call) {
         self.last_ticket += 1;
         let ticket = self.last_ticket;
-        let Some(reader) = self.reader(call).filter(|reader| reader.turn.is_none()) else { return };
+        let connection = self.connections.get_mut(&call.connection).expect("the connection is open");
+        let Some(reader) = connection.readers.get_mut(&call.number).filter(|reader| reader.turn.is_none())
+        else {
+            return;
+        };
+        let (rules, activity) = (
+            &self.state.catalog[reader.path.queue].rules,
+            self.activity.entry(reader.path.queue).or_default(),
+        );
+        let stands_by = || {
+            rules.exclusive && activity.consumers.first_key_value().is_some_and(|(_, first)| *first != call)
+        };
         let want = match &reader.appetite {
             Appetite::Get { selector, .. } => Want::of(selector),
-            Appetite::Consumer { messages: 1.., bytes: 1.., inhibited: false } => Want::Any,
+            Appetite::Consumer { messages: 1.., bytes: 1.., inhibited: false, paced, .. }
+                if (*paced || !rules.is_paced()) && !stands_by() =>
+            {
+                Want::Any
+            }
             Appetite::Consumer { .. } => return,
         };
         reader.turn = Some((want.clone(), ticket));
-        let queue = reader.path.queue;
-        self.activity_of(queue).waiting.insert((want, ticket), call);
+        activity.waiting.insert((want, ticket), call);
     }
 
     pub(super) fn give_up_turn(&mut self, call: Call) {

@@ -71,6 +71,7 @@ impl Recovery {
             ));
         }
         let qmgr = self.qmgr_name().unwrap_or(origin.new_qmgr_name).to_owned();
+        let mut random = fastrand::Rng::with_seed(origin.seed);
         let mut engine = Engine {
             attendances: Attendances::after_restart(self.state.sessions.all.keys().copied()),
             pen: Default::default(),
@@ -86,7 +87,12 @@ impl Recovery {
             depends_on: Position::default(),
             channels: Default::default(),
             identity: origin.identity,
-            random: fastrand::Rng::with_seed(origin.seed),
+            run_id: random.u128(..).to_le_bytes(),
+            random,
+            leases: BTreeSet::new(),
+            wakes: BTreeSet::new(),
+            unparking: Default::default(),
+            to_feed: Vec::new(),
             notices: Vec::new(),
             logged_a_body: false,
             disk_full: false,
@@ -98,7 +104,14 @@ impl Recovery {
             engine.record(Record::AbandonStep, true);
         }
         // The broker ended these units, so their messages are not to blame.
-        while let Some((&unit, _)) = engine.state.units.first_key_value() {
+        let open: Vec<_> = engine
+            .state
+            .units
+            .keys()
+            .copied()
+            .filter(|unit| !engine.state.prepared.contains_key(unit))
+            .collect();
+        for unit in open {
             engine.record(Record::Rollback { unit, counted: false }, true);
         }
         engine.state.became_ready.clear();

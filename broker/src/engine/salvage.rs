@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keelmq_protocol::MessageId;
 use keelmq_storage::{Extent, Position};
 
 use super::compaction::Subject;
@@ -49,7 +50,7 @@ impl Salvage {
                 _ = self.unreadable.insert(extent.start())
             }
             Record::Remove { message }
-            | Record::BackOut { message }
+            | Record::Requeue { message, .. }
             | Record::Take { message, .. }
             | Record::Move { message, .. }
             | Record::Bind { message, .. } => {
@@ -100,7 +101,10 @@ impl Salvage {
             if !self.is_readable(slot) {
                 lines.push(format!("Lost: message {} on {place}, whose body is damaged.", entry.message_id));
                 self.lost.insert(entry.id);
-            } else if entry.status == Status::Pending && self.has_gaps {
+            } else if entry.status == Status::Pending
+                && self.has_gaps
+                && !self.state.prepared.contains_key(&self.state.messages.units[&slot])
+            {
                 lines.push(format!(
                     "Rolled back: message {} on {place}, whose commit, if it had one, is lost.",
                     entry.message_id
@@ -150,6 +154,12 @@ impl Salvage {
             && links.find(links[link].channel, "").is_some()
     }
 
+    /// Its deduplication id must not swallow the put that replaces it.
+    fn may_be_lost(&self, id: MessageId) -> bool {
+        let found = self.state.messages.with_message_id(id).next();
+        found.map_or(self.has_gaps, |slot| self.lost.contains(&self.state.messages[slot].id))
+    }
+
     /// The records with which a new log begins.
     pub fn first_records(&self) -> Vec<Record> {
         [self.state.checkpoint()].into_iter().chain(self.shelters.values().map(Object::to_record)).collect()
@@ -163,6 +173,7 @@ impl Salvage {
             Record::Define { object, .. } if self.named(object).is_none() => None,
             // Its proofs may be lost, so its client must learn that the outcomes are unknown.
             Record::Session { .. } => None,
+            Record::Claim { claim, .. } if self.may_be_lost(claim.message_id) => None,
             Record::Link { link, .. } if !self.is_sound_link(link) => None,
             Record::Link { link, mut state } => {
                 // A sender that may have forgotten what it sent must stop, and ask its operator.

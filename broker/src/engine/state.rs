@@ -5,6 +5,8 @@
 //! moves records forward, a record may name a queue that is defined later, or a message that is gone.
 
 mod catalog;
+mod keys;
+mod linking;
 mod links;
 mod messages;
 mod order;
@@ -28,7 +30,7 @@ use sessions::{Claims, Sessions};
 use slab::Slab;
 use usage::Usage;
 
-use crate::journal::{Envelope, Header, Id, MessageState, Place, Record, Standing};
+use crate::journal::{Counts, Envelope, Header, Id, MessageState, Place, Prepared, Record, Standing};
 use crate::objects::{Attributes, Kind};
 
 /// Where the record that is being applied was put.
@@ -47,7 +49,16 @@ pub struct State {
     pub long_bodies: HashMap<Id, LongBody>,
     /// The messages and claims of each open unit of work. Some may be gone, or listed twice.
     pub units: BTreeMap<Id, Vec<Id>>,
-    /// Ready messages that expire, soonest first.
+    pub prepared: BTreeMap<Id, (Prepared, Option<Extent>)>,
+    pub xids: BTreeMap<String, Id>,
+    /// The messages of each key, oldest first.
+    turns: BTreeMap<keys::Turn, Slot>,
+    /// Delayed messages, soonest first.
+    pub delayed: BTreeSet<(u64, Id)>,
+    pub parked: BTreeSet<Id>,
+    /// The end of the last record that was applied.
+    applied_to: Position,
+    /// Queued messages that expire, soonest first.
     pub expiring: BTreeSet<(u64, Id)>,
     pub links: Links,
     pub sessions: Sessions,
@@ -102,6 +113,7 @@ impl State {
     pub fn apply(&mut self, record: Record, kept: Kept) -> Result<(), String> {
         let logged = if let Kept::Log(extent) = kept { Some(extent) } else { None };
         let end = logged.map_or_else(Position::default, Extent::end);
+        self.applied_to = self.applied_to.max(end);
         match record {
             Record::Checkpoint { next_id } => self.saw(next_id.saturating_sub(1)),
             Record::Define { object, kind, name, attributes } => {
@@ -117,8 +129,16 @@ impl State {
             Record::Remove { message } => {
                 self.messages.find(message).into_iter().for_each(|slot| self.remove(slot, end))
             }
-            Record::BackOut { message } => {
-                self.messages.find(message).into_iter().for_each(|slot| self.back_out(slot, true, end))
+            Record::Requeue { message, counts } => {
+                if let Some(slot) = self.messages.find(message) {
+                    self.requeue(slot, end, |messages| messages.set_counts(slot, counts));
+                }
+            }
+            Record::Prepare { unit, prepared } => {
+                self.saw(unit.0);
+                self.xids.insert(prepared.xid.clone(), unit);
+                let replaced = self.prepared.insert(unit, (prepared, logged));
+                self.usage.replace(replaced.and_then(|(_, old)| old), logged);
             }
             Record::Take { message, unit } => {
                 self.saw(unit.0);
@@ -128,8 +148,8 @@ impl State {
                 }
             }
             Record::Commit { unit, first_sequence, puts } => self.commit(unit, first_sequence, puts, end),
-            Record::Move { message, queue, place, header } => {
-                self.move_message(message, queue, place, header, end)
+            Record::Move { message, queue, place, header, counts } => {
+                self.move_message(message, queue, place, header, counts, end)
             }
             Record::Link { link, state } => self.set_link(link, state, logged),
             Record::Batch { link, batch, first } => self.begin_batch(link, batch, first),
@@ -154,14 +174,8 @@ impl State {
         Ok(())
     }
 
-    /// A change that the log need not know: a delivery, its uncounted return, or damage.
-    pub fn set_status(&mut self, slot: Slot, status: Status) {
-        self.relink(slot, |entry| entry.status = status);
-    }
-
-    /// Holds a fast message that a channel sends. If it comes back, it has this place.
-    pub fn hold_at(&mut self, slot: Slot, place: Place) {
-        self.relink(slot, |entry| (entry.status, entry.place) = (Status::Held, place));
+    pub fn set_place(&mut self, slot: Slot, status: Status, place: Place) {
+        self.relink(slot, |messages| (messages[slot].status, messages[slot].place) = (status, place));
     }
 
     /// Forgets the chunks of a body, such as one whose put was never finished.
@@ -246,7 +260,7 @@ impl State {
             Standing::PutIn(unit) => (Status::Pending, Some(unit)),
             Standing::TakenIn(unit) => (Status::Taken, Some(unit)),
         };
-        let MessageState { id, place, message_id, backout_count, priority, .. } = state;
+        let MessageState { id, place, message_id, priority, .. } = state;
         let queue = self.ensure_queue(state.queue);
         let slot = self.messages.insert(Entry {
             id,
@@ -254,7 +268,7 @@ impl State {
             message_id,
             home,
             queue,
-            backout_count,
+            backout_count: 0,
             priority,
             status,
         });
@@ -262,6 +276,12 @@ impl State {
             .correl_ids
             .extend(envelope.correl_id.clone().map(|correl_id| (slot, Arc::new(correl_id))));
         self.messages.expiry_times.extend(state.expires_at.map(|time| (slot, time)));
+        self.messages.set_counts(slot, state.counts);
+        self.messages.keys.extend(envelope.key.as_deref().map(|key| (slot, key.into())));
+        if envelope.reports.any() {
+            let request = Envelope { properties: BTreeMap::new(), content_type: None, ..envelope.clone() };
+            self.messages.report_requests.insert(slot, Box::new(request));
+        }
         if let Kept::Memory(body) = kept {
             let content = Content { envelope, body };
             self.usage.memory += content.cost();
@@ -274,7 +294,9 @@ impl State {
         if let Standing::Bound { link, number } = state.standing {
             self.note_binding(slot, link, number);
         }
-        self.set_header(slot, state.header);
+        let header = state.header.map(|header| self.shared(header));
+        self.messages.headers.extend(header.map(|header| (slot, header)));
+        self.change_turn(slot, None, self.turn_of(slot));
         self.link(slot);
         let length = u64::from(self.body_length(slot));
         self.queues[queue as usize].bytes += length;
@@ -301,6 +323,7 @@ impl State {
 
     fn remove(&mut self, slot: Slot, end: Position) {
         self.unlink(slot);
+        self.change_turn(slot, self.turn_of(slot), None);
         let length = u64::from(self.body_length(slot));
         self.queues[self.messages[slot].queue as usize].bytes -= length;
         let (entry, content) = self.messages.remove(slot);
@@ -311,9 +334,15 @@ impl State {
     }
 
     fn back_out(&mut self, slot: Slot, counted: bool, end: Position) {
-        self.relink(slot, |entry| {
-            entry.status = Status::Ready;
-            entry.backout_count = entry.backout_count.saturating_add(counted.into());
+        self.requeue(slot, end, |messages| {
+            messages[slot].backout_count = messages[slot].backout_count.saturating_add(counted.into())
+        });
+    }
+
+    fn requeue(&mut self, slot: Slot, end: Position, change: impl FnOnce(&mut Messages)) {
+        self.relink(slot, |messages| {
+            messages[slot].status = Status::Ready;
+            change(messages);
         });
         self.mark_released(self.messages[slot].queue, end);
     }
@@ -321,17 +350,22 @@ impl State {
     fn commit(&mut self, unit: Id, first_sequence: u64, puts: u32, end: Position) {
         self.saw(first_sequence + u64::from(puts));
         self.end_unit(unit, true, |state, slot| match state.messages[slot].status {
-            Status::Pending => {
-                state.relink(slot, |entry| {
-                    (entry.status, entry.place) = (Status::Ready, entry.place.committed_at(first_sequence))
-                });
-                state.mark_released(state.messages[slot].queue, end);
-            }
+            Status::Pending => state.requeue(slot, end, |messages| {
+                messages[slot].place = messages[slot].place.committed_at(first_sequence)
+            }),
             _ => state.remove(slot, end),
         });
     }
 
-    fn move_message(&mut self, message: Id, queue: Id, place: Place, header: Option<Header>, end: Position) {
+    fn move_message(
+        &mut self,
+        message: Id,
+        queue: Id,
+        place: Place,
+        header: Option<Header>,
+        counts: Counts,
+        end: Position,
+    ) {
         self.saw(place.sequence());
         let Some(slot) = self.messages.find(message) else { return };
         let key = self.ensure_queue(queue);
@@ -339,15 +373,17 @@ impl State {
         self.mark_changed(from, end);
         self.queues[from as usize].bytes -= length;
         self.queues[key as usize].bytes += length;
-        self.relink(slot, |entry| (entry.queue, entry.place, entry.status) = (key, place, Status::Ready));
-        self.messages.headers.remove(&slot);
-        self.set_header(slot, header);
-        self.mark_released(key, end);
+        let header = header.map(|header| self.shared(header));
+        self.requeue(slot, end, |messages| {
+            (messages[slot].queue, messages[slot].place) = (key, place);
+            messages.set_counts(slot, counts);
+            messages.headers.remove(&slot);
+            messages.headers.extend(header.map(|header| (slot, header)));
+        });
     }
 
-    fn set_header(&mut self, slot: Slot, header: Option<Header>) {
+    fn shared(&mut self, mut header: Header) -> Header {
         const REMEMBERED_DESTINATIONS: usize = 1024;
-        let Some(mut header) = header else { return };
         if let Header::Transit(transit) = &mut header {
             if let Some(known) = self.destinations.get(&transit.destination) {
                 transit.destination = Arc::clone(known);
@@ -358,7 +394,7 @@ impl State {
                 self.destinations.insert(Arc::clone(&transit.destination));
             }
         }
-        self.messages.headers.insert(slot, header);
+        header
     }
 
     fn enlist(&mut self, slot: Slot, unit: Id) {
@@ -368,6 +404,10 @@ impl State {
     }
 
     fn end_unit(&mut self, unit: Id, is_committed: bool, mut settle: impl FnMut(&mut Self, Slot)) {
+        if let Some((prepared, logged)) = self.prepared.remove(&unit) {
+            self.xids.remove(&prepared.xid);
+            self.usage.replace(logged, None);
+        }
         for message in self.units.remove(&unit).unwrap_or_default() {
             if let Some(slot) =
                 self.messages.find(message).filter(|slot| self.messages.units.get(slot) == Some(&unit))
@@ -377,29 +417,6 @@ impl State {
             } else {
                 self.settle_claim(message, is_committed);
             }
-        }
-    }
-
-    fn relink(&mut self, slot: Slot, change: impl FnOnce(&mut Entry)) {
-        self.unlink(slot);
-        change(&mut self.messages[slot]);
-        self.link(slot);
-    }
-
-    fn link(&mut self, slot: Slot) {
-        let entry = &self.messages[slot];
-        self.queues[entry.queue as usize].link(slot, &self.messages);
-        if entry.status == Status::Ready {
-            self.expiring.extend(self.messages.expiry_times.get(&slot).map(|time| (*time, entry.id)));
-            self.became_ready.push(entry.id);
-        }
-    }
-
-    fn unlink(&mut self, slot: Slot) {
-        let entry = &self.messages[slot];
-        self.queues[entry.queue as usize].unlink(slot, &self.messages);
-        if let Some(time) = self.messages.expiry_times.get(&slot) {
-            self.expiring.remove(&(*time, entry.id));
         }
     }
 }

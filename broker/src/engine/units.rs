@@ -3,25 +3,17 @@
 use bytes::Bytes;
 use keelmq_protocol::{Reason, Refusal};
 
-use super::state::Status;
+use super::state::{Slot, Status};
 use super::{Call, ConnectionId, Engine};
 use crate::journal::{Id, Record};
 
 /// The most open units of work of one connection.
 const MAX_UNITS: usize = 4096;
 
-/// A delivery that is not yet settled.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Held {
-    pub message: Id,
-    /// The number of the get or consumer.
-    pub reader: u64,
-}
-
 #[derive(Debug)]
 pub(super) struct OpenUnit {
-    id: Id,
-    puts: u32,
+    pub id: Id,
+    pub puts: u32,
     /// The puts and acknowledgements of the client that were accepted.
     operations: u32,
     /// Whether the log knows of it.
@@ -42,17 +34,18 @@ impl Engine {
 
     fn settle(&mut self, call: Call, delivery: u64, unit: Option<u64>) -> Result<(), Refusal> {
         let connection = call.connection;
-        let message = self.take_held(connection, delivery)?;
-        let Some(slot) = self.state.messages.find(message) else {
-            let text = format!("The message of delivery {delivery} is gone, because its queue was deleted.");
-            return Err(Refusal::new(Reason::UNKNOWN_DELIVERY, text));
-        };
-        let persistent = self.state.messages[slot].is_persistent();
         let Some(unit) = unit else {
-            self.conclude(call, |engine| engine.record(Record::Remove { message }, persistent));
-            return Ok(());
+            return self.settle_by(call, delivery, |engine, slot| {
+                let (message, persistent) =
+                    (engine.state.messages[slot].id, engine.state.messages[slot].is_persistent());
+                engine.with_reports(engine.delivery_report(slot), |engine| {
+                    engine.record(Record::Remove { message }, persistent)
+                });
+            });
         };
-        self.check_room_in_unit(connection, unit).inspect_err(|_| self.release(message, false))?;
+        let slot = self.slot_of_held(connection, delivery)?;
+        let (message, persistent) = (self.state.messages[slot].id, self.state.messages[slot].is_persistent());
+        self.check_room_in_unit(connection, unit).inspect_err(|_| self.release(message))?;
         let open = self.open_unit(connection, unit);
         open.operations += 1;
         open.durable |= persistent;
@@ -65,42 +58,56 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn give_back(
+    /// Ends a delivery by one record or step.
+    pub(super) fn settle_by(
         &mut self,
-        connection: ConnectionId,
+        call: Call,
         delivery: u64,
-        counted: bool,
+        outcome: impl FnOnce(&mut Self, Slot),
     ) -> Result<(), Refusal> {
-        let message = self.take_held(connection, delivery)?;
-        self.release(message, counted);
+        let slot = self.slot_of_held(call.connection, delivery)?;
+        self.conclude(call, |engine| outcome(engine, slot));
         Ok(())
     }
 
-    fn take_held(&mut self, connection: ConnectionId, delivery: u64) -> Result<Id, Refusal> {
-        let connection = self.connection(connection);
-        connection.held.remove(&delivery).map(|held| held.message).ok_or_else(|| {
-            if (1..=connection.lost_through).contains(&delivery) {
-                let text = "The connection was lost after this delivery, so its message went back to the queue. It will be delivered again, perhaps to another client.";
-                return Refusal::new(Reason::LEASE_LOST, text);
-            }
-            let text =
-                format!("This connection does not hold delivery {delivery}. Settle each delivery once.");
+    fn slot_of_held(&mut self, connection: ConnectionId, delivery: u64) -> Result<Slot, Refusal> {
+        let held = self.take_held(connection, delivery)?;
+        self.state.messages.find(held.message).ok_or_else(|| {
+            let text = format!("The message of delivery {delivery} is gone, because its queue was deleted.");
             Refusal::new(Reason::UNKNOWN_DELIVERY, text)
         })
     }
 
-    /// Returns a held message to its old place.
-    pub(super) fn release(&mut self, message: Id, counted: bool) {
-        match self.state.messages.find(message) {
-            Some(slot) if counted => {
-                self.record(Record::BackOut { message }, self.state.messages[slot].is_persistent())
-            }
-            Some(slot) => self.state.set_status(slot, Status::Ready),
-            None => {}
-        }
+    /// Returns a held message to its old place, uncounted.
+    pub(super) fn release(&mut self, message: Id) {
+        self.state
+            .messages
+            .find(message)
+            .into_iter()
+            .for_each(|slot| self.state.set_status(slot, Status::Ready));
     }
 
     pub(super) fn commit(&mut self, call: Call, unit: u64, operations: u32) -> Result<(), Refusal> {
+        if let Some(OpenUnit { id, puts, durable, .. }) = self.take_whole_unit(call, unit, operations)? {
+            self.conclude(call, |engine| engine.commit_unit(id, puts, durable));
+        }
+        Ok(())
+    }
+
+    pub(super) fn commit_unit(&mut self, unit: Id, puts: u32, durable: bool) {
+        let first_sequence = self.state.take_ids(puts.into()).0;
+        self.with_reports(self.reports_of_commit(unit), |engine| {
+            engine.record(Record::Commit { unit, first_sequence, puts }, durable)
+        });
+    }
+
+    /// Takes the unit from its connection, or rolls it back unless all its operations were accepted. None is an empty one.
+    pub(super) fn take_whole_unit(
+        &mut self,
+        call: Call,
+        unit: u64,
+        operations: u32,
+    ) -> Result<Option<OpenUnit>, Refusal> {
         let connection = call.connection;
         let open = self.connections[&connection].units.get(&unit);
         let accepted = open.map_or(0, |open| open.operations);
@@ -117,18 +124,22 @@ impl Engine {
             self.roll_back(connection, unit, true);
             return Err(Refusal { cause: first_reason, ..Refusal::new(Reason::BACKED_OUT, text) });
         }
-        if let Some(OpenUnit { id, puts, durable, .. }) = self.connection(connection).units.remove(&unit) {
-            let first_sequence = self.state.take_ids(puts.into()).0;
-            self.conclude(call, |engine| {
-                engine.record(Record::Commit { unit: id, first_sequence, puts }, durable)
-            });
-        }
-        Ok(())
+        Ok(self.connection(connection).units.remove(&unit))
     }
 
     pub(super) fn roll_back(&mut self, connection: ConnectionId, unit: u64, counted: bool) {
         if let Some(open) = self.connection(connection).units.remove(&unit) {
-            self.record(Record::Rollback { unit: open.id, counted }, open.durable);
+            self.roll_back_unit(open.id, counted, open.durable);
+        }
+    }
+
+    pub(super) fn roll_back_unit(&mut self, unit: Id, counted: bool, durable: bool) {
+        let members = self.state.units.get(&unit).filter(|_| counted).cloned().unwrap_or_default();
+        self.record(Record::Rollback { unit, counted }, durable);
+        for message in members {
+            if let Some(slot) = self.state.messages.find(message) {
+                self.act_on_backouts(slot, self.state.messages.counts(slot));
+            }
         }
     }
 

@@ -7,6 +7,11 @@ use super::*;
 #[test]
 fn records_keep_their_bytes() {
     let (object, queue, message, unit) = (Id(1), Id(2), Id(3), Id(4));
+    let verdict = Some(Verdict { reason: 2362, holds_key: true });
+    let counts = || Counts {
+        backouts: 7,
+        history: History { retries: 2, due: Some(3), last_error: Some("e".into()), verdict },
+    };
     let put = |standing, correl_id: CorrelId, header| Record::Message {
         state: MessageState {
             id: message,
@@ -16,7 +21,7 @@ fn records_keep_their_bytes() {
             priority: 5,
             place: Place::new(5, 6),
             standing,
-            backout_count: 7,
+            counts: counts(),
             expires_at: Some(8),
             chunked_length: Some(9),
             header,
@@ -28,6 +33,9 @@ fn records_keep_their_bytes() {
             reply_to: Some("R@QM".into()),
             content_type: Some("t".into()),
             properties: [("k".into(), "v".into())].into(),
+            key: Some("y".into()),
+            reports: Reports { arrival: true, delivery: false, expiry: true, exception: false },
+            feedback: Some(Feedback::ARRIVED),
         },
     };
     let link = Id(5);
@@ -39,6 +47,7 @@ fn records_keep_their_bytes() {
         time: 6,
         by_qmgr: "B".into(),
         by: "C".into(),
+        backout: Some(Backout { backouts: 1, retries: 2, trail: vec![queue], held_turn: Some((queue, 3)) }),
     };
     let linked = |wish| Record::Link {
         link,
@@ -75,11 +84,17 @@ fn records_keep_their_bytes() {
         put(Standing::Bound { link, number: 6 }, "c".into(), Some(Header::Transit(transit))),
         Record::Chunk { message, index: 1 },
         Record::Remove { message },
-        Record::BackOut { message },
+        Record::Requeue { message, counts: counts() },
         Record::Take { message, unit },
         Record::Commit { unit, first_sequence: 5, puts: 6 },
         Record::Rollback { unit, counted: true },
-        Record::Move { message, queue, place: Place::new(1, 2), header: Some(Header::Dead(death.into())) },
+        Record::Move {
+            message,
+            queue,
+            place: Place::new(1, 2),
+            header: Some(Header::Dead(death.into())),
+            counts: counts(),
+        },
         linked(Wish::Inactive),
         linked(Wish::Started),
         linked(Wish::Stopped),
@@ -88,6 +103,7 @@ fn records_keep_their_bytes() {
         Record::Confirm { link, number: 6, batch: 7 },
         Record::Unbind { link },
         Record::Receive { link, number: 6, batch: 7, unit, first_sequence: 8, puts: 9 },
+        Record::Prepare { unit, prepared: Prepared { xid: "x".into(), user: "u".into(), time: 5, puts: 6 } },
         Record::EndStep,
         Record::AbandonStep,
         Record::Session { session: link, state: session },

@@ -1,5 +1,6 @@
 //! A command that has passed every check that needs no engine.
 
+use super::vocabulary::Table;
 use crate::engine::{Definition, Existing, Resolution, Stop};
 use crate::objects::{Attribute, Kind, Value};
 
@@ -25,14 +26,22 @@ pub enum Command {
         name: String,
         order: ChannelOrder,
     },
+    ResolveTransaction {
+        xid: String,
+        resolution: Resolution,
+    },
     Errand(Errand),
     /// MQSC that keelmq knows of and does not have. The text names it.
     Unavailable(String),
 }
 
 impl Command {
-    pub fn settles_a_channel(&self) -> bool {
-        matches!(self, Self::Channel { order: ChannelOrder::Reset(_) | ChannelOrder::Resolve(_), .. })
+    pub fn settles_doubt(&self) -> bool {
+        matches!(
+            self,
+            Self::Channel { order: ChannelOrder::Reset(_) | ChannelOrder::Resolve(_), .. }
+                | Self::ResolveTransaction { .. }
+        )
     }
 }
 
@@ -59,6 +68,7 @@ pub enum Errand {
 pub enum View {
     Definition,
     Status,
+    Table(Table),
 }
 
 /// A name, or all names with a beginning.
@@ -84,7 +94,7 @@ impl Pattern {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Query {
-    /// Of one namespace, and never empty.
+    /// Of one namespace, and empty only for a table.
     pub kinds: Vec<Kind>,
     pub view: View,
     pub pattern: Pattern,

@@ -73,7 +73,7 @@ mod tests {
         assert_eq!(complete("de"), ["DEFINE ", "DELETE "]);
         assert_eq!(complete("clear "), ["QLOCAL("]);
         assert_eq!(complete("alt ql(o"), ["'other')", "ORDERS)"]);
-        assert_eq!(complete("alt ql(a) max"), ["MAXDEPTH(", "MAXFSIZE(", "MAXMSGL("]);
+        assert_eq!(complete("alt ql(a) max"), ["MAXDEPTH(", "MAXFSIZE(", "MAXMSGL(", "MAXRATE(", "MAXWAIT("]);
         assert_eq!(complete("alt ql(a) put(d"), ["DISABLED)"]);
         assert_eq!(complete("dis ql(a) cur"), ["CURDEPTH", "CURFSIZE"]);
     }

@@ -5,10 +5,14 @@ use keelmq_protocol::{Reason, Refusal};
 use super::Report;
 use super::command::{Pattern, Query, Shown, View};
 use super::report::Row;
+use super::vocabulary::Table;
 use crate::engine::{Engine, Object};
 use crate::objects::{Attributes, Kind, Namespace, Value};
 
 pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
+    if let View::Table(table) = query.view {
+        return list(engine, table, query);
+    }
     let namespace = query.kinds[0].namespace();
     let candidates: Vec<&Object> = match (&query.pattern, &query.kinds[..]) {
         (Pattern::Exact(name), [kind]) => vec![engine.find_as(*kind, name)?],
@@ -26,15 +30,10 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
                 .collect()
         }
     };
-    let passes = |values: &Attributes| {
-        query.filter.as_ref().is_none_or(|filter| {
-            values.get(filter.attribute.name).is_some_and(|found| filter.test.passes(found))
-        })
-    };
     let rows_of = |object| {
         values(engine, object, query.view)
             .into_iter()
-            .filter(passes)
+            .filter(|values| query.passes(values))
             .map(move |values| row(object, values, &query.shown))
     };
     let rows: Vec<Row> = candidates.into_iter().flat_map(rows_of).collect();
@@ -44,13 +43,49 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
     let (id, heading) = match (namespace, query.view) {
         (Namespace::QueueManager, _) => ("AMQ8408I", "Display Queue Manager details."),
         (Namespace::Queue, View::Definition) => ("AMQ8409I", "Display Queue details."),
-        (Namespace::Queue, View::Status) => ("AMQ8450I", "Display queue status details."),
+        (Namespace::Queue, _) => ("AMQ8450I", "Display queue status details."),
         (Namespace::Channel, View::Definition) => ("AMQ8414I", "Display Channel details."),
-        (Namespace::Channel, View::Status) => ("AMQ8417I", "Display Channel Status details."),
+        (Namespace::Channel, _) => ("AMQ8417I", "Display Channel Status details."),
         (Namespace::Listener, View::Definition) => ("AMQ8630I", "Display listener information details."),
-        (Namespace::Listener, View::Status) => ("AMQ8631I", "Display listener status details."),
+        (Namespace::Listener, _) => ("AMQ8631I", "Display listener status details."),
     };
     Ok(Report { rows, ..Report::done(id, heading, Vec::new()) })
+}
+
+fn list(engine: &Engine, table: Table, query: &Query) -> Result<Report, Refusal> {
+    let (column, noun, all) = match table {
+        Table::Transactions => ("XID", "prepared unit of work", engine.prepared_status()),
+    };
+    let chosen = all.into_iter().filter(|(name, values)| query.pattern.matches(name) && query.passes(values));
+    let rows: Vec<Row> = chosen
+        .map(|(name, values)| {
+            [(column, Value::Text(name))].into_iter().chain(query.shown.of(values)).collect()
+        })
+        .collect();
+    match (&query.pattern, rows.is_empty()) {
+        (Pattern::Exact(_), true) => {
+            Err(Refusal::new(Reason::UNKNOWN_OBJECT_NAME, format!("No {noun} matches.")))
+        }
+        (_, true) => Ok(Report::said(format!("No {noun} matches."))),
+        _ => Ok(Report { rows, ..Report::said(format!("Display {noun} details.")) }),
+    }
+}
+
+impl Query {
+    fn passes(&self, values: &Attributes) -> bool {
+        self.filter.as_ref().is_none_or(|filter| {
+            values.get(filter.attribute.name).is_some_and(|found| filter.test.passes(found))
+        })
+    }
+}
+
+impl Shown {
+    fn of(&self, values: Attributes) -> impl Iterator<Item = (&'static str, Value)> {
+        values.into_sorted().filter(move |(name, _)| match self {
+            Self::All => true,
+            Self::Only(names) => names.contains(name),
+        })
+    }
 }
 
 fn values(engine: &Engine, object: &Object, view: View) -> Vec<Attributes> {
@@ -78,9 +113,6 @@ fn row(object: &Object, values: Attributes, shown: &Shown) -> Row {
         other if other.namespace() == Namespace::Channel => vec![("CHANNEL", name), ("CHLTYPE", kind)],
         _ => vec![("QUEUE", name), ("TYPE", kind)],
     };
-    row.extend(values.into_sorted().filter(|(name, _)| match shown {
-        Shown::All => true,
-        Shown::Only(names) => names.contains(name),
-    }));
+    row.extend(shown.of(values));
     row
 }

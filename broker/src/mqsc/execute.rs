@@ -33,9 +33,13 @@ pub fn execute<'a>(engine: &mut Engine, command: &'a Command) -> Result<Report, 
         }),
         Command::Display(query) => display::run(engine, query),
         Command::Channel { name, order } => order_channel(engine, name, *order),
+        Command::ResolveTransaction { xid, resolution } => engine
+            .resolve_for_operator(xid, *resolution)
+            .map(|()| Report::said("The prepared unit of work is resolved.")),
         Command::Errand(errand) => return Err(errand),
         Command::Unavailable(what) => Err(unavailable(what)),
     };
+    engine.dispatch();
     Ok(result.unwrap_or_else(Report::refused))
 }
 

@@ -183,9 +183,13 @@ fn control(
         _ => {
             let action = options
                 .choice("ACTION", &[("COMMIT", Resolution::Commit), ("BACKOUT", Resolution::Backout)])?;
-            ChannelOrder::Resolve(action.ok_or_else(|| {
+            let resolution = action.ok_or_else(|| {
                 Fault::new(named.keyword.at, "RESOLVE needs ACTION(COMMIT) or ACTION(BACKOUT).")
-            })?)
+            })?;
+            if subject != Subject::Channel {
+                return Ok(Command::ResolveTransaction { xid: name, resolution });
+            }
+            ChannelOrder::Resolve(resolution)
         }
     };
     Ok(Command::Channel { name, order })
@@ -197,6 +201,9 @@ fn name(word: &Word, subject: Subject, may_be_generic: bool) -> Result<String, F
     }
     let value = word.value()?;
     let name = value.text.trim_end();
+    if matches!(subject, Subject::Table(_)) {
+        return Ok(name.to_owned());
+    }
     let stem = name.strip_suffix('*').filter(|_| may_be_generic).unwrap_or(name);
     let why = match check_name(stem) {
         Err(_) if name == "*" && may_be_generic => return Ok(name.to_owned()),

@@ -70,13 +70,13 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
     });
     let filter = filter.transpose()?;
     let pattern = if name.is_empty() { Pattern::Prefix(String::new()) } else { Pattern::new(name) };
-    let view = if matches!(subject, Subject::QueueStatus | Subject::ChannelStatus | Subject::ListenerStatus) {
-        View::Status
-    } else {
-        View::Definition
+    let view = match subject {
+        Subject::QueueStatus | Subject::ChannelStatus | Subject::ListenerStatus => View::Status,
+        Subject::Table(table) => View::Table(table),
+        _ => View::Definition,
     };
     let wants_all = options.has("ALL")
-        || (named.is_empty() && !options.has("QMNAME") && (view == View::Status || !name.ends_with('*')));
+        || (named.is_empty() && !options.has("QMNAME") && (view != View::Definition || !name.ends_with('*')));
     let shown = match subject {
         Subject::QueueStatus if wants_all => Shown::Only(
             known

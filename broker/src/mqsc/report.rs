@@ -42,7 +42,12 @@ impl Report {
 
     /// For a command that was checked and not run.
     pub fn valid() -> Self {
-        Self { id: None, ..Self::done("", "The command is valid.", Vec::new()) }
+        Self::said("The command is valid.")
+    }
+
+    /// For a command that runmqsc lacks.
+    pub fn said(message: impl Into<String>) -> Self {
+        Self { id: None, ..Self::done("", message, Vec::new()) }
     }
 
     pub fn refused(Refusal { reason, text, .. }: Refusal) -> Self {

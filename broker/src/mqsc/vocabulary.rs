@@ -1,6 +1,6 @@
 //! The verbs and types of MQSC, and which go together.
 
-use crate::objects::{Attribute, CHSTATUS, Kind, LSSTATUS, Namespace};
+use crate::objects::{Attribute, CHSTATUS, Kind, LSSTATUS, Namespace, TRANSACTION};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
@@ -25,6 +25,13 @@ pub enum Subject {
     QueueStatus,
     ChannelStatus,
     ListenerStatus,
+    Table(Table),
+}
+
+/// What DISPLAY can list besides objects. The names of its rows are any text.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Table {
+    Transactions,
 }
 
 /// Each row: the keyword, its synonym or the keyword again, and its meaning.
@@ -53,6 +60,7 @@ pub const SUBJECTS: &[(&str, &str, Subject)] = &[
     ("CHSTATUS", "CHS", Subject::ChannelStatus),
     ("LISTENER", "LSTR", Subject::Object(Kind::Listener)),
     ("LSSTATUS", "LSSTATUS", Subject::ListenerStatus),
+    ("TRANSACTION", "TRN", Subject::Table(Table::Transactions)),
 ];
 
 pub const UNAVAILABLE_VERBS: &str = "SET REFRESH SUSPEND RESUME PURGE";
@@ -76,7 +84,7 @@ impl Verb {
         match (self, subject) {
             (Self::Display, _) | (Self::Alter, Subject::Object(_)) => true,
             (Self::Clear, _) => subject == Subject::Object(Kind::LocalQueue),
-            (_, Subject::Channel) => true,
+            (_, Subject::Channel) | (Self::Resolve, Subject::Table(Table::Transactions)) => true,
             (Self::Define | Self::Delete, Subject::Object(kind)) => kind != Kind::QueueManager,
             (Self::Start | Self::Stop, Subject::Object(Kind::Listener))
             | (Self::Ping, Subject::Object(Kind::QueueManager)) => true,
@@ -112,6 +120,7 @@ impl Subject {
             Self::Channel | Self::ChannelStatus => Namespace::Channel.kinds(),
             Self::QueueStatus => vec![Kind::LocalQueue],
             Self::ListenerStatus => vec![Kind::Listener],
+            Self::Table(_) => Vec::new(),
         }
     }
 
@@ -119,6 +128,7 @@ impl Subject {
         match self {
             Self::ChannelStatus => CHSTATUS.iter().collect(),
             Self::ListenerStatus => LSSTATUS.iter().collect(),
+            Self::Table(Table::Transactions) => TRANSACTION.iter().collect(),
             _ => self.kinds().into_iter().flat_map(Kind::attributes).collect(),
         }
     }

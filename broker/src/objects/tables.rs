@@ -53,6 +53,17 @@ mod queue {
     pub const SHARE: Attribute = row("SHARE", Flag, "YES", "NOSHARE lets one handle get at a time. Others are refused with 2042.");
     pub const HARDENBO: Attribute = row("HARDENBO", Flag, "YES", "Backout counts always survive a restart.").role(Role::NoEffect);
     pub const DEDUPINT: Attribute = row("DEDUPINT", Time(1, WEEK), "1h", "For so long after a put with a deduplication id, another with that id stores nothing. For a remote queue, set it on the transmission queue.");
+    pub const BOTHRESH: Attribute = row("BOTHRESH", Number(0, MANY), "0", "After so many backouts the broker moves a message to BOQNAME. With 0 it only slows one that keeps coming back. More than 65535 acts as that.");
+    pub const BOQNAME: Attribute = row("BOQNAME", QueueName, "", "The local queue for messages that fail for good. Failing that, they go to the DEADQ, or are parked.");
+    pub const RETRYMIN: Attribute = row("RETRYMIN", Time(1, WEEK), "1s", "The first retry waits between this time and twice that. Each further one waits twice as long.");
+    pub const RETRYMAX: Attribute = row("RETRYMAX", Time(1, WEEK), "5m", "The longest wait of a retry, unless the consumer names one.");
+    pub const RETRYLIM: Attribute = row("RETRYLIM", Number(0, MANY), "0", "A message that fails again after so many retries is backed out for good. 0 is no limit.");
+    pub const LEASE: Attribute = row("LEASE", Time(0, WEEK), "0", "A delivery that is not settled or extended in this time is backed out. 0 is no limit.");
+    pub const MAXRATE: Attribute = row("MAXRATE", Number(0, 10_000_000), "0", "The most deliveries a second, over all consumers. A burst may add one, and 2% of the rate. 0 is no limit.");
+    pub const MAXWAIT: Attribute = row("MAXWAIT", Time(0, WEEK), "0", "A client's put below SHEDPRTY is refused with 9015 while it would wait for longer than this. 0 is no limit.");
+    pub const SHEDPRTY: Attribute = row("SHEDPRTY", Number(0, 10), "10", "MAXWAIT refuses only puts of a lower priority than this.");
+    pub const KEYFAIL: Attribute = row("KEYFAIL", Choice(&["CONTINUE", "HOLD"]), "CONTINUE", "After a keyed message fails for good, HOLD makes its key wait until it is replayed or removed.");
+    pub const EXCLUSIVE: Attribute = row("EXCLUSIVE", Flag, "NO", "Only the oldest consumer gets messages, and the others stand by. While there is one, gets are refused with 2042.");
     pub const USAGE: Attribute = row("USAGE", Choice(&["NORMAL", "XMITQ"]), "NORMAL", "XMITQ holds messages for a channel. Only an empty queue can change.");
 }
 use queue::*;
@@ -60,12 +71,21 @@ use queue::*;
 #[rustfmt::skip]
 pub const QLOCAL: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
+    BOTHRESH, BOQNAME, RETRYMIN, RETRYMAX, RETRYLIM, LEASE, MAXRATE, MAXWAIT, SHEDPRTY, KEYFAIL, EXCLUSIVE,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
     Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
     Attribute::count("CURFSIZE", Status::QueueSize, "The megabytes of their bodies, rounded up."),
     Attribute::count("IPPROCS", Status::Readers, "Consumers and waiting gets."),
     Attribute::count("OPPROCS", Status::Producers, "Open handles that are producers, or have put."),
     Attribute::count("UNCOM", Status::Uncommitted, "Puts and gets that wait for a commit."),
+    Attribute::count("DELAYED", Status::Delayed, "Messages that wait out a delay or a backoff."),
+    Attribute::count("BLOCKED", Status::Blocked, "Messages that wait for an earlier one with their key."),
+    Attribute::count("PARKED", Status::Parked, "Messages that have failed for good, and that neither BOQNAME nor the DEADQ takes."),
+    Attribute::count("RETRIED", Status::Retried, "Retries since the broker started."),
+    Attribute::count("BACKEDOUT", Status::BackedOut, "Messages moved to a backout or dead-letter queue since the broker started."),
+    Attribute::count("SLOWED", Status::Slowed, "Backouts that were slowed, for want of a BOTHRESH, since the broker started."),
+    Attribute::count("LAPSED", Status::Lapsed, "Leases that ran out since the broker started."),
+    Attribute::count("SHED", Status::Shed, "Puts that MAXWAIT refused since the broker started."),
     Attribute::count("EXPIRED", Status::Expired, "Messages discarded at their expiry since the broker started."),
     Attribute::count("DAMAGED", Status::Damaged, "Messages set aside since the broker started, because they could not be read from disk."),
 ];
@@ -79,6 +99,7 @@ pub const QALIAS: &[Attribute] = &[
 #[rustfmt::skip]
 pub const QMODEL: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
+    BOTHRESH, BOQNAME, RETRYMIN, RETRYMAX, RETRYLIM, LEASE, MAXRATE, MAXWAIT, SHEDPRTY, KEYFAIL, EXCLUSIVE,
     row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
 ];
 
@@ -88,4 +109,12 @@ pub const QREMOTE: &[Attribute] = &[
     row("RNAME", Name, "", "The queue's name over there. Blank makes this an alias for the queue manager RQMNAME."),
     row("RQMNAME", Name, "", "The queue manager that has the queue."),
     row("XMITQ", QueueName, "", "The transmission queue. Blank takes the one named like RQMNAME, or else DEFXMITQ."),
+];
+
+#[rustfmt::skip]
+pub const TRANSACTION: &[Attribute] = &[
+    Attribute::shown("USERID", Text(256), "Who prepared it."),
+    Attribute::shown("AGE", Time(0, u64::MAX), "The time since then."),
+    Attribute::shown("PUTS", Number(0, MANY), "The messages that a commit would add."),
+    Attribute::shown("GETS", Number(0, MANY), "The messages that a commit would remove."),
 ];

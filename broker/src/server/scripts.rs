@@ -83,7 +83,7 @@ fn danger(engine: &Engine, command: &Command) -> Option<String> {
                 .is_ok_and(has_carried)
                 .then(|| format!("{name} would forget what it has delivered"))
         }
-        _ if command.settles_a_channel() => Some("RESET and RESOLVE can lose or double messages".to_owned()),
+        _ if command.settles_doubt() => Some("RESET and RESOLVE can lose or double messages".to_owned()),
         _ => None,
     }
 }

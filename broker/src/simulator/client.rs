@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use bytes::{Bytes, BytesMut};
 use keelmq_protocol::{
-    Continuity, Decoder, Piece, PutOptions, PutTarget, Reason, Request, Response, Resumption, Selector,
-    SessionId, Ticket,
+    Continuity, Decoder, Descriptor, Piece, PutOptions, PutTarget, Reason, Request, Response, Resumption,
+    Selector, SessionId, Ticket,
 };
 use keelmq_storage::SegmentSize;
 use tokio_util::codec::Decoder as _;
@@ -22,7 +22,21 @@ const MAX_UNANSWERED: usize = 8;
 struct Work {
     puts: Vec<Number>,
     gets: Vec<Number>,
+    phase: Option<Phase>,
 }
+
+/// A request's part in a two-phase commit, with the XA id.
+#[derive(Debug)]
+enum Phase {
+    Prepare(String, Box<Work>),
+    Commit(String),
+    /// Of a unit that a dead client may have left.
+    Sweep(String),
+}
+
+/// By handle.
+const QUEUES: [&str; 3] = ["Q", "W", "BO"];
+const WORK_QUEUE: u32 = 1;
 
 pub struct Client {
     side: usize,
@@ -34,8 +48,12 @@ pub struct Client {
     /// With the pieces to send again.
     unanswered: BTreeMap<u64, (Work, Vec<Piece<Request>>)>,
     /// One get at a time, so that deliveries show the queue's order.
-    getting: Option<u64>,
-    held: Vec<(u64, Number)>,
+    getting: Option<(u64, u32)>,
+    /// The delivery, its message and its handle.
+    held: Vec<(u64, Number, u32)>,
+    /// These two are a coordinator's log, and outlive the client.
+    prepared: Vec<(String, Work)>,
+    orphans: Vec<String>,
     unit: Option<(u64, Work)>,
 }
 
@@ -64,6 +82,8 @@ impl Client {
             unanswered: BTreeMap::new(),
             getting: None,
             held: Vec::new(),
+            prepared: Vec::new(),
+            orphans: Vec::new(),
             unit: None,
         }
     }
@@ -80,15 +100,15 @@ impl Client {
     /// The first requests on a connection, once it is welcomed.
     pub fn open(&mut self) -> Vec<Piece<Request>> {
         self.is_open = true;
-        let open = Request::Open {
-            handle: 1,
-            address: "Q".into(),
+        let opens = (0..).zip(QUEUES).map(|(handle, name)| Request::Open {
+            handle,
+            address: name.into(),
             dynamic_name: None,
             producer: false,
             last_stored: 0,
-        };
+        });
         let again = self.unanswered.values().flat_map(|(_, pieces)| pieces.clone());
-        [Piece::Whole { number: 0, frame: open, body: Bytes::new() }].into_iter().chain(again).collect()
+        opens.map(|frame| Piece::Whole { number: 0, frame, body: Bytes::new() }).chain(again).collect()
     }
 
     fn await_answer(&mut self, work: Work, pieces: Vec<Piece<Request>>) -> Vec<Piece<Request>> {
@@ -97,13 +117,18 @@ impl Client {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.unanswered.is_empty()
+        !self.unanswered.is_empty() || !self.prepared.is_empty() || !self.orphans.is_empty()
     }
 
-    pub fn lose_connection(&mut self, model: &mut Model) {
-        std::mem::take(&mut self.unanswered)
-            .into_values()
-            .for_each(|(work, _)| model.got_no_answer(work.puts, &work.gets));
+    pub fn die(&mut self, successor: Self, model: &mut Model) {
+        let dead = std::mem::replace(self, successor);
+        (self.prepared, self.orphans) = (dead.prepared, dead.orphans);
+        for (work, _) in dead.unanswered.into_values() {
+            model.got_no_answer(work.puts, &work.gets);
+            self.orphans.extend(
+                work.phase.map(|(Phase::Prepare(xid, _) | Phase::Commit(xid) | Phase::Sweep(xid))| xid),
+            );
+        }
     }
 
     pub fn next_request(
@@ -118,24 +143,33 @@ impl Client {
         self.last_number += 1;
         let number = self.last_number;
         let whole = |frame| vec![Piece::Whole { number, frame, body: Bytes::new() }];
-        match random.u8(..20) {
+        match random.u8(..21) {
             19 => whole(Request::Settled { below: self.unanswered.keys().next().copied().unwrap_or(number) }),
             _ if self.unanswered.len() >= MAX_UNANSWERED => Vec::new(),
             0..6 if is_stormy && (self.side == 0 || random.u8(..3) == 0) => self.put(random, model),
             6..12 if self.getting.is_none() && self.held.len() < MAX_HELD => {
-                self.getting = Some(number);
+                let handle = [0, 0, 1, 1, 2][random.usize(..5)];
+                self.getting = Some((number, handle));
                 whole(Request::Get {
-                    handle: 1,
+                    handle,
                     selector: Selector::default(),
-                    wait_ms: Some(random.u64(..300)),
+                    wait_ms: Some(random.u64(..300).saturating_sub(200)),
                 })
             }
             12..18 if !self.held.is_empty() => {
                 // The oldest is kept for long, so that compaction meets it.
-                let (delivery, message) =
+                let (delivery, message, handle) =
                     self.held.remove(if is_stormy && random.u8(..8) > 0 { self.held.len() - 1 } else { 0 });
                 match &mut self.unit {
-                    _ if random.u8(..8) == 0 => whole(Request::Return { delivery, counted: random.bool() }),
+                    _ if random.u8(..8) == 0 => {
+                        whole(Request::Return { delivery, counted: random.bool(), error: None })
+                    }
+                    _ if handle == WORK_QUEUE && random.u8(..4) == 0 => {
+                        whole(Request::Retry { delivery, delay_ms: None, error: None })
+                    }
+                    _ if handle == WORK_QUEUE && random.u8(..8) == 0 => {
+                        whole(Request::Reject { delivery, error: "bad".into() })
+                    }
                     Some((unit, work)) if random.bool() => {
                         work.gets.push(message);
                         whole(Request::Ack { delivery, unit: Some(*unit) })
@@ -143,16 +177,39 @@ impl Client {
                     _ => {
                         model.sent_commit(&[], &[message]);
                         self.await_answer(
-                            Work { puts: Vec::new(), gets: vec![message] },
+                            Work { puts: Vec::new(), gets: vec![message], phase: None },
                             whole(Request::Ack { delivery, unit: None }),
                         )
                     }
                 }
             }
+            20 if !self.orphans.is_empty() => {
+                let xid = self.orphans.remove(0);
+                self.await_answer(
+                    Work { phase: Some(Phase::Sweep(xid.clone())), ..Work::default() },
+                    whole(Request::Resolve { xid, commit: false }),
+                )
+            }
+            20 if !self.prepared.is_empty() && random.u8(..4) == 0 => {
+                let (xid, work) = self.prepared.remove(0);
+                model.sent_commit(&work.puts, &work.gets);
+                self.await_answer(
+                    Work { phase: Some(Phase::Commit(xid.clone())), ..work },
+                    whole(Request::Resolve { xid, commit: true }),
+                )
+            }
             18 => match self.unit.take() {
                 Some((unit, _)) if random.u8(..4) == 0 => whole(Request::Rollback { unit }),
                 Some((unit, work)) => {
                     let operations = (work.puts.len() + work.gets.len()) as u32;
+                    if random.bool() {
+                        let xid = format!("{:x}", random.u64(..));
+                        let phase = Some(Phase::Prepare(xid.clone(), work.into()));
+                        return self.await_answer(
+                            Work { phase, ..Work::default() },
+                            whole(Request::Prepare { unit, operations, xid }),
+                        );
+                    }
                     model.sent_commit(&work.puts, &work.gets);
                     self.await_answer(work, whole(Request::Commit { unit, operations }))
                 }
@@ -166,7 +223,8 @@ impl Client {
         let (number, destination, in_unit) =
             (self.last_number, random.usize(self.side..2), random.u8(..3) == 0);
         let length = [100, 100, 3000, 30_000, 60_000, 150_000][random.usize(..6)];
-        let (message, body) = model.put(self.side, destination, length, in_unit);
+        let key = (random.u8(..3) == 0).then(|| random.u8(..3));
+        let (message, body) = model.put(self.side, destination, length, in_unit, key);
         let unit = if in_unit {
             let (unit, work) = self.unit.get_or_insert_with(|| (number, Work::default()));
             work.puts.push(message);
@@ -174,11 +232,17 @@ impl Client {
         } else {
             None
         };
-        let target = PutTarget::Address(["Q@A", "Q@B"][destination].into());
+        let target = PutTarget::Address(
+            format!("{}@{}", QUEUES[usize::from(key.is_some())], ["A", "B"][destination]).into(),
+        );
+        let descriptor = Descriptor { key: key.map(|key| key.to_string()), ..Default::default() };
         // The id never repeats. It makes the put a step of two records.
-        let options =
-            PutOptions { dedup_id: random.bool().then(|| message.to_string()), ..Default::default() };
-        let frame = Request::Put { target, unit, options, descriptor: Default::default() };
+        let options = PutOptions {
+            dedup_id: random.bool().then(|| message.to_string()),
+            delay_ms: key.map(|_| random.u64(..200)),
+            ..Default::default()
+        };
+        let frame = Request::Put { target, unit, options, descriptor };
         let piece = SegmentSize::MIN.max_body() as usize;
         let pieces = if body.len() <= piece {
             vec![Piece::Whole { number, frame, body: body.into() }]
@@ -189,7 +253,7 @@ impl Client {
         if in_unit {
             pieces
         } else {
-            self.await_answer(Work { puts: vec![message], gets: Vec::new() }, pieces)
+            self.await_answer(Work { puts: vec![message], gets: Vec::new(), phase: None }, pieces)
         }
     }
 
@@ -198,18 +262,33 @@ impl Client {
         let Ok(Some(Piece::Whole { number, frame, body })) = decoded else {
             panic!("an answer is not one frame: {decoded:?}")
         };
-        self.getting.take_if(|get| *get == number);
+        let got = self.getting.take_if(|(get, _)| *get == number);
         match (frame, self.unanswered.remove(&number).map(|(work, _)| work)) {
             (Response::Delivery { delivery, .. }, _) => {
                 let message = model.delivered(self.side, &body);
                 let in_unit = self.unit.iter().flat_map(|(_, work)| &work.gets);
                 assert!(
-                    self.held.iter().map(|(_, held)| held).chain(in_unit).all(|other| *other != message),
+                    model.is_keyed(message)
+                        || self
+                            .held
+                            .iter()
+                            .map(|(_, held, _)| held)
+                            .chain(in_unit)
+                            .all(|other| *other != message),
                     "message {message} is doubled"
                 );
                 reached.crossed += u64::from(self.side == 1);
                 self.last_delivery = delivery;
-                self.held.push((delivery, message));
+                let (_, handle) = got.expect("only a get has deliveries");
+                reached.backed_out += u64::from(handle == 2);
+                self.held.push((delivery, message, handle));
+            }
+            (Response::Done {}, Some(Work { phase: Some(Phase::Prepare(xid, work)), .. })) => {
+                reached.prepared += 1;
+                self.prepared.push((xid, *work));
+            }
+            (Response::Refused { refusal }, Some(Work { phase: Some(Phase::Sweep(_)), .. })) => {
+                assert_eq!(refusal.reason, Reason::UNKNOWN_XID)
             }
             (Response::Done {}, Some(work)) => model.took_effect(&work.puts, &work.gets),
             (Response::Refused { refusal }, work) => {
@@ -221,6 +300,7 @@ impl Client {
                     Reason::NO_MSG_AVAILABLE,
                 ];
                 assert!(expected.contains(&refusal.reason), "{refusal}");
+                reached.lapsed += u64::from(refusal.text.contains("lease"));
                 reached.full_disk_refusals += u64::from(refusal.reason == Reason::Q_SPACE_NOT_AVAILABLE);
                 work.into_iter().for_each(|work| model.was_refused(&work.puts, &work.gets));
             }

@@ -1,6 +1,6 @@
 //! What the clients were told, and what must therefore be true. It shares no code with the engine.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// A message's number in the model. Its body follows from it.
 pub type Number = usize;
@@ -22,6 +22,8 @@ struct Message {
     destination: usize,
     /// The earlier plain put on the same way. It must come out first, if it comes out at all.
     follows: Option<Number>,
+    /// A keyed message is for the work queue, whose leases can take it back at any time.
+    key: Option<u8>,
     deliveries: u32,
     /// An acknowledgement of its last delivery may have taken effect.
     maybe_gone: bool,
@@ -38,7 +40,7 @@ struct Doubt {
 #[derive(Debug, Default)]
 pub struct Model {
     messages: Vec<Message>,
-    last_plain: [[Option<Number>; 2]; 2],
+    last_plain: BTreeMap<(usize, usize, Option<u8>), Number>,
     /// Puts that a later one has passed, and that therefore were never stored.
     overtaken: BTreeSet<Number>,
     doubts: Vec<Doubt>,
@@ -51,20 +53,26 @@ impl Model {
         destination: usize,
         length: usize,
         in_unit: bool,
+        key: Option<u8>,
     ) -> (Number, Vec<u8>) {
         let number = self.messages.len();
-        let follows = if in_unit { None } else { self.last_plain[source][destination].replace(number) };
+        let follows = if in_unit { None } else { self.last_plain.insert((source, destination, key), number) };
         let put = if in_unit { Put::Uncommitted } else { Put::InDoubt };
         self.messages.push(Message {
             put,
             length,
             destination,
             follows,
+            key,
             deliveries: 0,
             maybe_gone: false,
             is_gone: false,
         });
         (number, self.body(number))
+    }
+
+    pub fn is_keyed(&self, number: Number) -> bool {
+        self.messages[number].key.is_some()
     }
 
     fn body(&self, number: Number) -> Vec<u8> {
@@ -88,14 +96,19 @@ impl Model {
             assert_eq!(self.messages[put].deliveries, 0, "message {put} was delivered, and then refused");
             self.messages[put].put = Put::Never;
         }
-        gets.iter().for_each(|get| self.messages[*get].maybe_gone = false);
+        // Another delivery of a keyed one may have been acknowledged meanwhile.
+        gets.iter().for_each(|get| self.messages[*get].maybe_gone &= self.messages[*get].key.is_some());
     }
 
     pub fn got_no_answer(&mut self, puts: Vec<Number>, gets: &[Number]) {
         if !puts.is_empty() {
             self.doubts.push(Doubt {
                 puts,
-                gets: gets.iter().map(|get| (*get, self.messages[*get].deliveries)).collect(),
+                gets: gets
+                    .iter()
+                    .filter(|get| !self.is_keyed(**get))
+                    .map(|get| (*get, self.messages[*get].deliveries))
+                    .collect(),
             });
         }
     }
@@ -112,6 +125,12 @@ impl Model {
         );
         (message.deliveries, message.maybe_gone) = (message.deliveries + 1, false);
         let mut earlier = message.follows;
+        if let Some(before) = earlier.filter(|_| self.is_keyed(number)).map(|before| &self.messages[before]) {
+            assert!(
+                before.deliveries == 0 || before.is_gone || before.maybe_gone,
+                "message {number} came while its key was busy"
+            );
+        }
         while let Some(passed) = earlier
             .filter(|earlier| self.messages[*earlier].deliveries == 0 && self.overtaken.insert(*earlier))
         {

@@ -9,13 +9,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_PRIORITY;
 use keelmq_protocol::{
-    Address, ChannelFrame, Descriptor, MessageId, Obstacle, Piece, Reason, Refusal, Stamp,
+    Address, ChannelFrame, Descriptor, Feedback, MessageId, Obstacle, Piece, Reason, Refusal, Stamp,
 };
 
 use super::{Actor, Ending, Line, RECHECK, breach};
 use crate::engine::Engine;
 use crate::engine::admission::{Body, NewMessage};
 use crate::engine::dead_letters::Fate;
+use crate::engine::reports::Notification;
 use crate::journal::{Envelope, Header, Id, LinkState, Record, Transit};
 
 /// The most queue managers that send through one channel.
@@ -190,8 +191,8 @@ impl Engine {
         let destination = stamp.destination.take().filter(|address| is_sound && address.check().is_ok());
         let destination = destination.ok_or_else(|| breach("a message with a bad descriptor"))?;
         // The two clocks need not agree: what travels is the time that is left.
-        stamp.expires_at =
-            stamp.expires_at.map(|time| self.now.wall.saturating_add(time.saturating_sub(sent_at)));
+        [stamp.expires_at, stamp.due_at] = [stamp.expires_at, stamp.due_at]
+            .map(|time| time.map(|time| self.now.wall.saturating_add(time.saturating_sub(sent_at))));
         Ok(Arrival {
             number,
             batch,
@@ -246,12 +247,20 @@ impl Engine {
                 self.note_dead_letter(line.link, &why, true);
                 Some((
                     queue,
-                    Some(self.death(&self.state.catalog[line.channel], &why, &arrival.destination)),
+                    Some(Header::Dead(
+                        self.death(&self.state.catalog[line.channel], &why, &arrival.destination).into(),
+                    )),
                     arrival.stamp.persistent,
                 ))
             }
             Verdict::Drop(why) => {
                 self.note_dead_letter(line.link, &why, false);
+                let Arrival { stamp, descriptor, .. } = &arrival;
+                let envelope = Envelope::new(0, Arc::clone(&stamp.user), descriptor.clone());
+                self.with_reports(
+                    Notification::report(&envelope, stamp.id, Feedback(why.reason.0), false, stamp.priority),
+                    |_| {},
+                );
                 None
             }
         };
@@ -266,13 +275,15 @@ impl Engine {
             receiver.open.numbered = Some((unit, puts + 1, number, batch));
             (unit, puts)
         });
-        let envelope = Envelope::new(stamp.put_time, stamp.user, descriptor);
+        let envelope =
+            Envelope { feedback: stamp.feedback, ..Envelope::new(stamp.put_time, stamp.user, descriptor) };
         self.store_message(NewMessage {
             queue,
             message_id: stamp.id,
             persistent,
             priority: stamp.priority,
             expires_at: stamp.expires_at,
+            due: stamp.due_at.filter(|due| *due > self.now.wall),
             header,
             envelope,
             body,
@@ -378,7 +389,8 @@ impl Engine {
         let OpenBatch { count, bytes, numbered } = std::mem::take(&mut receiver.open);
         if let Some((unit, puts, number, batch)) = numbered {
             let first_sequence = self.state.take_ids(puts.into()).0;
-            self.record(Record::Receive { link: line.link, number, batch, unit, first_sequence, puts }, true);
+            let receive = Record::Receive { link: line.link, number, batch, unit, first_sequence, puts };
+            self.with_reports(self.reports_of_commit(unit), |engine| engine.record(receive, true));
             line.after = self.tail.end();
         }
         if count > 0 {

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use keelmq_protocol::{ChannelFrame, Obstacle, Reason, Refusal, Selector, Terms};
+use keelmq_protocol::{ChannelFrame, Feedback, Obstacle, Reason, Refusal, Selector, Terms};
 
 use super::{Actor, Ending, Line, RECHECK, breach};
 use crate::engine::dead_letters::Fate;
@@ -133,7 +133,7 @@ impl Engine {
                     .in_flight
                     .iter()
                     .filter(|sent| sent.number.is_none())
-                    .for_each(|fast| self.release(fast.message, false));
+                    .for_each(|fast| self.release(fast.message));
                 *sender = Sender {
                     phase: Phase::Halted(refused),
                     window: SMALLEST_WINDOW,
@@ -361,7 +361,10 @@ impl Engine {
                 (entry.id, entry.is_persistent(), self.state.queue_of(slot).id);
             let (place, header) =
                 (Place::in_front(self.state.take_ids(1).0), self.state.messages.headers.get(&slot).cloned());
-            self.record(Record::Move { message, queue, place, header }, persistent);
+            self.record(
+                Record::Move { message, queue, place, header, counts: self.state.messages.counts(slot) },
+                persistent,
+            );
         }
     }
 
@@ -386,7 +389,7 @@ impl Engine {
                 self.record(Record::Bind { link, message, number, place }, true);
                 line.after = self.tail.end();
             }
-            None => self.state.hold_at(slot, place),
+            None => self.state.set_place(slot, Status::Held, place),
         }
         let Some(Header::Transit(transit)) = self.state.messages.headers.get(&slot) else {
             unreachable!("only routed messages are on a transmission queue")
@@ -435,12 +438,14 @@ impl Engine {
         let why = Refusal::new(Reason::MSG_TOO_BIG_FOR_CHANNEL, text);
         match self.fate(channel, &why, length, persistent, terms.fast && !persistent) {
             Fate::DeadLetter(queue) => {
-                let header = self.death(channel, &why, &transit.destination);
-                self.move_message(slot, queue, Some(header));
+                let header = Header::Dead(self.death(channel, &why, &transit.destination).into());
+                self.move_message(slot, queue, Some(header), Default::default());
                 self.note_dead_letter(line.link, &why, true);
             }
             Fate::Drop => {
-                self.record(Record::Remove { message }, false);
+                self.with_reports(self.report(slot, Feedback(why.reason.0)), |engine| {
+                    engine.record(Record::Remove { message }, false)
+                });
                 self.note_dead_letter(line.link, &why, false);
             }
             Fate::Stay(why) => return Err(why),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Included, Unbounded};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use keelmq_storage::{Extent, Position};
@@ -77,6 +78,13 @@ pub struct Rules {
     /// In bytes, like the next. 0 is no limit.
     pub max_queue_size: u64,
     pub max_log_size: u64,
+    /// 0 is none, here and below.
+    pub backout_threshold: u16,
+    pub lease: Duration,
+    pub max_rate: u64,
+    pub max_wait: Duration,
+    pub shed_below: u8,
+    pub exclusive: bool,
 }
 
 impl Rules {
@@ -98,7 +106,18 @@ impl Rules {
             max_handles: attributes.number("MAXHANDS"),
             max_queue_size: attributes.number("MAXFSIZE") << 20,
             max_log_size: attributes.number("MAXLOGSZ"),
+            backout_threshold: attributes.number("BOTHRESH").try_into().unwrap_or(u16::MAX),
+            lease: Duration::from_millis(attributes.number("LEASE")),
+            max_rate: attributes.number("MAXRATE"),
+            max_wait: Duration::from_millis(attributes.number("MAXWAIT")),
+            shed_below: attributes.number("SHEDPRTY") as u8,
+            exclusive: attributes.flag("EXCLUSIVE"),
         }
+    }
+
+    /// Whether a delivery spends something, so that none may be fetched ahead.
+    pub fn is_paced(&self) -> bool {
+        self.backout_threshold > 0 || !self.lease.is_zero() || self.max_rate > 0
     }
 }
 

@@ -88,7 +88,7 @@ impl State {
         self.saw(place.sequence());
         self.links.entry(link).state.last_bound = number;
         if let Some(slot) = self.messages.find(message) {
-            self.relink(slot, |entry| (entry.status, entry.place) = (Status::Bound, place));
+            self.set_place(slot, Status::Bound, place);
             self.note_binding(slot, link, number);
         }
     }

@@ -13,7 +13,7 @@ use keelmq_protocol::{CorrelId, MessageId};
 use keelmq_storage::Extent;
 
 use super::pages::Pages;
-use crate::journal::{Envelope, Header, Id, Place};
+use crate::journal::{Counts, Death, Envelope, Header, History, Id, Place, Verdict};
 
 /// The tables give their memory back when they empty, if they have grown past this.
 const KEPT_CAPACITY: usize = 1 << 16;
@@ -25,6 +25,12 @@ pub struct Slot(pub u32);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {
     Ready,
+    /// Its delay or backoff is not over.
+    Delayed,
+    /// An earlier message has its key.
+    Blocked,
+    /// It has failed for good, and has nowhere to go.
+    Parked,
     /// Delivered, and not yet settled. The log does not know: after a restart it is ready.
     Held,
     /// Put in a unit of work that is still open.
@@ -35,6 +41,13 @@ pub enum Status {
     Bound,
     /// Its record could not be read.
     Damaged,
+}
+
+impl Status {
+    /// Whether it is on its queue for all to see, and nobody has it.
+    pub fn is_queued(self) -> bool {
+        matches!(self, Self::Ready | Self::Delayed | Self::Blocked | Self::Parked)
+    }
 }
 
 /// Where a message's envelope and body are.
@@ -133,6 +146,10 @@ pub struct Messages {
     /// The link and the number of each bound message.
     pub bindings: HashMap<Slot, (Id, u64)>,
     pub headers: HashMap<Slot, Header>,
+    pub keys: HashMap<Slot, Arc<str>>,
+    pub histories: HashMap<Slot, History>,
+    /// The envelopes of those that ask for reports, without their properties.
+    pub report_requests: HashMap<Slot, Box<Envelope>>,
     pub contents: HashMap<Slot, Arc<Content>>,
 }
 
@@ -140,7 +157,36 @@ fn hash_id(id: Id) -> u64 {
     FixedState::default().hash_one(id)
 }
 
+/// Most tables are empty most of the time, and then cost no hash.
+fn forget<T>(table: &mut HashMap<Slot, T>, slot: Slot) -> Option<T> {
+    if table.is_empty() { None } else { table.remove(&slot) }
+}
+
 impl Messages {
+    pub fn counts(&self, slot: Slot) -> Counts {
+        Counts {
+            backouts: self[slot].backout_count,
+            history: self.histories.get(&slot).cloned().unwrap_or_default(),
+        }
+    }
+
+    pub fn set_counts(&mut self, slot: Slot, Counts { backouts, history }: Counts) {
+        self[slot].backout_count = backouts;
+        if history == History::default() {
+            forget(&mut self.histories, slot)
+        } else {
+            self.histories.insert(slot, history)
+        };
+    }
+
+    pub fn verdict(&self, slot: Slot) -> Option<Verdict> {
+        self.histories.get(&slot)?.verdict
+    }
+
+    pub fn death(&self, slot: Slot) -> Option<&Death> {
+        if let Header::Dead(death) = self.headers.get(&slot)? { Some(death) } else { None }
+    }
+
     pub fn insert(&mut self, entry: Entry) -> Slot {
         let (id, message_id) = (entry.id, entry.message_id);
         let slot = Slot(u32::try_from(self.entries.insert(entry)).expect("puts are refused before this"));
@@ -157,12 +203,15 @@ impl Messages {
         for (index, hash) in [&mut self.by_id, &mut self.by_message_id].into_iter().zip(hashes) {
             index.find_entry(hash, |other| *other == slot).expect("every entry is indexed").remove();
         }
-        self.correl_ids.remove(&slot);
-        self.expiry_times.remove(&slot);
-        self.units.remove(&slot);
-        self.bindings.remove(&slot);
-        self.headers.remove(&slot);
-        let content = self.contents.remove(&slot);
+        forget(&mut self.correl_ids, slot);
+        forget(&mut self.expiry_times, slot);
+        forget(&mut self.units, slot);
+        forget(&mut self.bindings, slot);
+        forget(&mut self.headers, slot);
+        forget(&mut self.keys, slot);
+        forget(&mut self.histories, slot);
+        forget(&mut self.report_requests, slot);
+        let content = forget(&mut self.contents, slot);
         if self.entries.len() == 0 && self.by_id.capacity() > KEPT_CAPACITY {
             *self = Self { keyed: self.keyed.clone(), ..Self::default() };
         }

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included};
 use std::sync::Arc;
 
-use keelmq_protocol::{CorrelId, Selector};
+use keelmq_protocol::{CorrelId, Depths, MessageId, Selector};
 use keelmq_storage::Position;
 
 use super::order::Order;
-use super::{Messages, Slot, Status};
+use super::{Entry, Messages, Slot, Status};
 use crate::journal::{Id, Place};
 
 /// Messages in the order of delivery.
@@ -54,15 +54,15 @@ impl Line {
 pub struct Queue {
     pub id: Id,
     ready: Line,
-    /// Held, taken and bound messages, which a browse still shows.
-    held: Line,
+    /// Those that a browse shows, and a get cannot take.
+    unavailable: Line,
     /// Pending and damaged messages, which nobody sees.
     hidden: BTreeSet<Slot>,
     pub depth: u64,
     /// Of its messages' bodies.
     pub bytes: u64,
-    pub uncommitted: u64,
-    pub damaged: u64,
+    by_status: [u64; Status::Damaged as usize + 1],
+    ready_by_priority: [u64; 10],
     /// The end of the last record that made an older message deliverable, or defined the queue.
     pub released_at: Position,
     /// The end of the last record that changed the queue in any way.
@@ -74,12 +74,12 @@ impl Queue {
         Self {
             id,
             ready: Line::default(),
-            held: Line::default(),
+            unavailable: Line::default(),
             hidden: BTreeSet::new(),
             depth: 0,
             bytes: 0,
-            uncommitted: 0,
-            damaged: 0,
+            by_status: Default::default(),
+            ready_by_priority: Default::default(),
             released_at: Position::default(),
             changed_at: Position::default(),
         }
@@ -89,39 +89,75 @@ impl Queue {
         let status = messages[slot].status;
         match status {
             Status::Ready => self.ready.insert(slot, messages),
-            Status::Held | Status::Taken | Status::Bound => self.held.insert(slot, messages),
             Status::Pending | Status::Damaged => _ = self.hidden.insert(slot),
+            _ => self.unavailable.insert(slot, messages),
         }
-        self.depth += 1;
-        self.uncommitted += u64::from(matches!(status, Status::Pending | Status::Taken));
-        self.damaged += u64::from(status == Status::Damaged);
+        self.tally(&messages[slot], 1);
     }
 
     pub fn unlink(&mut self, slot: Slot, messages: &Messages) {
         let status = messages[slot].status;
         match status {
             Status::Ready => self.ready.remove(slot, messages),
-            Status::Held | Status::Taken | Status::Bound => self.held.remove(slot, messages),
             Status::Pending | Status::Damaged => _ = self.hidden.remove(&slot),
+            _ => self.unavailable.remove(slot, messages),
         }
-        self.depth -= 1;
-        self.uncommitted -= u64::from(matches!(status, Status::Pending | Status::Taken));
-        self.damaged -= u64::from(status == Status::Damaged);
+        self.tally(&messages[slot], -1);
+    }
+
+    fn tally(&mut self, entry: &Entry, change: i64) {
+        for count in [&mut self.depth, &mut self.by_status[entry.status as usize]] {
+            *count = count.strict_add_signed(change);
+        }
+        if entry.status == Status::Ready {
+            let count = &mut self.ready_by_priority[usize::from(entry.place.priority()).min(9)];
+            *count = count.strict_add_signed(change);
+        }
+    }
+
+    pub fn count(&self, status: Status) -> u64 {
+        self.by_status[status as usize]
+    }
+
+    /// The ready messages that are placed at this priority or above.
+    pub fn ready_from(&self, priority: u8) -> u64 {
+        self.ready_by_priority[priority.into()..].iter().sum()
+    }
+
+    pub fn uncommitted(&self) -> u64 {
+        self.count(Status::Pending) + self.count(Status::Taken)
+    }
+
+    pub fn depths(&self) -> Depths {
+        let [ready, delayed, blocked, parked] =
+            [Status::Ready, Status::Delayed, Status::Blocked, Status::Parked]
+                .map(|status| self.count(status));
+        Depths {
+            ready,
+            held: self.count(Status::Held) + self.count(Status::Taken) + self.count(Status::Bound),
+            delayed,
+            blocked,
+            parked,
+        }
     }
 
     /// Some message, whatever its status.
     pub fn any(&self) -> Option<Slot> {
-        self.ready.order.first().or(self.held.order.first()).or(self.hidden.first().copied())
+        self.ready.order.first().or(self.unavailable.order.first()).or(self.hidden.first().copied())
     }
 
     /// Every message, whatever its status.
     pub fn slots(&self, messages: &Messages) -> Vec<Slot> {
         let of = |line: &Line| line.after(Place(0), None, usize::MAX, messages);
-        [of(&self.ready), of(&self.held), self.hidden.iter().copied().collect()].concat()
+        [of(&self.ready), of(&self.unavailable), self.hidden.iter().copied().collect()].concat()
     }
 
-    pub fn has_held(&self) -> bool {
-        self.held.order.first().is_some()
+    /// The first with this id that nobody has, even if no get could take it.
+    pub fn queued_with_id(key: u32, id: MessageId, messages: &Messages) -> Option<Slot> {
+        let here = messages
+            .with_message_id(id)
+            .filter(|slot| messages[*slot].queue == key && messages[*slot].status.is_queued());
+        here.min_by_key(|slot| messages[*slot].place)
     }
 
     /// The message that a get with this selector takes. `key` is this queue's.
@@ -152,7 +188,7 @@ impl Queue {
                 .collect()
         } else {
             let of = |line: &Line| line.after(place, selector.correl_id.as_ref(), count, messages);
-            [of(&self.ready), of(&self.held)].concat()
+            [of(&self.ready), of(&self.unavailable)].concat()
         };
         found.sort_by_key(|slot| messages[*slot].place);
         found.truncate(count);

@@ -1,0 +1,148 @@
+//! `keelmq work`: runs a program for each message, and settles the message by its exit status.
+
+use std::ffi::OsString;
+use std::process::{ExitCode, Stdio};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::Context;
+use keelmq_client::{Received, Tally, Verdict};
+use keelmq_protocol::limits::MAX_ERROR;
+use keelmq_protocol::one_line;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::ChildStderr;
+use tokio_util::sync::CancellationToken;
+
+use super::child::{self, Running};
+use super::locate::Target;
+use super::print;
+
+/// From `sysexits.h`.
+const DATA_ERROR: i32 = 65;
+const TEMPORARY_FAILURE: i32 = 75;
+/// How long the end of a program's error output is waited for, since a child of its own may keep that open.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The program gets the body on standard input, and the descriptor in KEELMQ_* variables.\n\
+                        Its exit status 0 acknowledges, 75 retries later, 65 rejects, and any other backs out."
+)]
+pub struct Args {
+    /// The queue. Names are case-sensitive
+    queue: String,
+    /// So many programs run at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    workers: u16,
+    /// End after so many deliveries
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// End once no message is ready, held or waiting for a retry
+    #[arg(long)]
+    until_empty: bool,
+    /// Kill a program that runs for longer, and back its message out
+    #[arg(long, value_name = "DURATION", value_parser = super::parse_duration)]
+    timeout: Option<Duration>,
+    /// The program and its arguments. No shell is involved
+    #[arg(last = true, required = true, value_name = "PROGRAM")]
+    program: Vec<OsString>,
+}
+
+struct Job {
+    args: Args,
+    /// Why the program cannot be started. No message is to blame for that.
+    fault: OnceLock<anyhow::Error>,
+    stop: CancellationToken,
+}
+
+pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
+    which::which(&args.program[0]).with_context(|| format!("cannot run {}", args.program[0].display()))?;
+    let queue = target.connect("work").await?.queue(&args.queue).await?;
+    let mut pool = queue.workers().concurrency(args.workers.into());
+    pool = args.count.into_iter().fold(pool, |pool, count| pool.count(count));
+    pool = args.timeout.into_iter().fold(pool, |pool, timeout| pool.timeout(timeout));
+    pool = if args.until_empty { pool.until_empty() } else { pool };
+    let job = Arc::new(Job { args, fault: OnceLock::new(), stop: CancellationToken::new() });
+    let forced = child::stop_on_signal(job.stop.clone())?;
+    let shared = Arc::clone(&job);
+    let Tally { acked, retried, rejected, backed_out, lost, .. } = tokio::select! {
+        tally = pool.run_until(job.stop.cancelled(), move |message| handle(Arc::clone(&shared), message)) => tally?,
+        () = forced => anyhow::bail!("a second signal ended the running programs, and their messages are backed out"),
+    };
+    _ = queue.client().close().await;
+    super::remark(format_args!(
+        "Acknowledged {acked}, retried {retried}, rejected {rejected}, backed out {backed_out}, lost {lost}."
+    ));
+    job.fault.get().map_or(Ok(ExitCode::SUCCESS), |fault| Err(anyhow::anyhow!("{fault:#}")))
+}
+
+/// Each field of `--json` but the body, and each property whose name can be a variable's.
+fn environment(queue: &str, message: &Received) -> Vec<(String, String)> {
+    let text = |value: serde_json::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let fields =
+        print::descriptor(message).into_iter().map(|(name, value)| (name.to_ascii_uppercase(), text(value)));
+    let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let properties = message
+        .properties()
+        .iter()
+        .filter(|(name, _)| is_plain(name))
+        .map(|(name, value)| (format!("PROPERTY_{name}"), value.clone()));
+    let all = fields.chain(properties).chain([("QUEUE".to_owned(), queue.to_owned())]);
+    // The kernel takes no NUL, and no variable over 128 KiB.
+    all.filter(|(_, value)| value.len() < 120 << 10)
+        .map(|(name, value)| (format!("KEELMQ_{name}"), value.replace('\0', "\u{fffd}")))
+        .collect()
+}
+
+async fn handle(job: Arc<Job>, message: Received) -> Verdict {
+    let (program, arguments) = job.args.program.split_first().expect("it is required");
+    let mut command = tokio::process::Command::new(program);
+    command
+        .args(arguments)
+        .envs(environment(&job.args.queue, &message))
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut running = match Running::start(&mut command) {
+        Ok(running) => running,
+        Err(error) => {
+            _ = job
+                .fault
+                .set(anyhow::Error::from(error).context(format!("cannot run {}", program.display())));
+            job.stop.cancel();
+            return Verdict::Release;
+        }
+    };
+    let (mut input, errors) =
+        (running.child.stdin.take().expect("it is piped"), running.child.stderr.take().expect("it is piped"));
+    let body = message.body().clone();
+    // A program need not read its input.
+    let _feeding =
+        tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move { input.write_all(&body).await }));
+    let last_line = tokio::spawn(pass_on(errors));
+    let status = match running.wait().await {
+        Ok(status) if status.success() => return Verdict::Ack,
+        Ok(status) => status,
+        Err(error) => return Verdict::Backout(error.to_string()),
+    };
+    let said =
+        tokio::time::timeout(LAST_WORDS, last_line).await.ok().and_then(Result::ok).unwrap_or_default();
+    let error = format!("{} ended with {status}. {said}", program.display()).trim_end().to_owned();
+    let (deed, verdict): (_, fn(String) -> Verdict) = match status.code() {
+        Some(TEMPORARY_FAILURE) => ("Retrying", Verdict::Retry),
+        Some(DATA_ERROR) => ("Rejecting", Verdict::Reject),
+        _ => ("Backing out", Verdict::Backout),
+    };
+    super::remark(format_args!("{deed} message {}, after {status}.", message.id()));
+    verdict(error)
+}
+
+/// Copies a program's standard error to ours, and returns its last line.
+async fn pass_on(mut errors: ChildStderr) -> String {
+    let (mut tail, mut buffer) = (Vec::new(), [0; 4096]);
+    while let Ok(read @ 1..) = errors.read(&mut buffer).await {
+        _ = tokio::io::stderr().write_all(&buffer[..read]).await;
+        tail.extend_from_slice(&buffer[..read]);
+        tail.drain(..tail.len().saturating_sub(MAX_ERROR / 2));
+    }
+    one_line(String::from_utf8_lossy(&tail).trim_end().lines().next_back().unwrap_or_default())
+}

@@ -1,0 +1,60 @@
+//! Order by key: of a queue's messages with one key, only the oldest can be delivered.
+//!
+//! Invariant: a message's turn follows from its own state alone, so replay may meet messages in any order.
+
+use std::sync::Arc;
+
+use super::{Slot, State, Status};
+use crate::journal::{Header, Id};
+
+/// A queue, a key, and the sequence of the message's place.
+pub type Turn = (Id, Arc<str>, u64);
+
+impl State {
+    pub fn turn_of(&self, slot: Slot) -> Option<Turn> {
+        let (key, entry) = (self.messages.keys.get(&slot)?, &self.messages[slot]);
+        let has_left_its_key = self.messages.verdict(slot).is_some_and(|verdict| !verdict.holds_key);
+        let (queue, sequence) = match self.messages.headers.get(&slot) {
+            _ if matches!(entry.status, Status::Pending | Status::Damaged) => return None,
+            // A channel keeps the order by itself, and would crawl at one message a round trip.
+            Some(Header::Transit(_)) => return None,
+            Some(Header::Dead(death)) => death.backout.as_ref()?.held_turn?,
+            None if has_left_its_key => return None,
+            None => (self.queue_of(slot).id, entry.place.sequence()),
+        };
+        Some((queue, Arc::clone(key), sequence))
+    }
+
+    fn first_in_line(&self, (queue, key, _): &Turn) -> Option<Slot> {
+        let ((found_queue, found_key, _), slot) = self.turns.range((*queue, Arc::clone(key), 0)..).next()?;
+        (found_queue == queue && found_key == key).then_some(*slot)
+    }
+
+    pub(super) fn is_behind_its_key(&self, slot: Slot) -> bool {
+        self.turn_of(slot).is_some_and(|turn| self.first_in_line(&turn) != Some(slot))
+            && !self.messages.headers.contains_key(&slot)
+    }
+
+    /// `slot` must be in no collection of its queue.
+    pub(super) fn change_turn(&mut self, slot: Slot, old: Option<Turn>, new: Option<Turn>) {
+        if old == new {
+            return;
+        }
+        if let Some(old) = old {
+            self.turns.remove(&old);
+            if let Some(next) =
+                self.first_in_line(&old).filter(|next| self.messages[*next].status == Status::Blocked)
+            {
+                self.relink(next, |_| {});
+                self.mark_released(self.messages[next].queue, self.applied_to);
+            }
+        }
+        if let Some(new) = new {
+            let former_first = self.first_in_line(&new);
+            self.turns.insert(new.clone(), slot);
+            if let Some(passed) = former_first.filter(|_| self.first_in_line(&new) == Some(slot)) {
+                self.relink(passed, |_| {});
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What the log says of a message that waits, has failed, or could not be delivered.
+
+use keelmq_protocol::{Address, DeadLetter, Reason, Refusal};
+use serde::{Deserialize, Serialize};
+
+use super::Id;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub backouts: u16,
+    pub history: History,
+}
+
+/// Most messages have the default, which takes no memory.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub retries: u32,
+    /// It is not delivered before this time.
+    pub due: Option<u64>,
+    pub last_error: Option<String>,
+    /// It must leave its queue, and has nowhere to go.
+    pub verdict: Option<Verdict>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub reason: u16,
+    /// Whether the later messages of its key wait for it.
+    pub holds_key: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Death {
+    pub reason: u16,
+    pub text: String,
+    pub intended: Address,
+    pub time: u64,
+    pub by_qmgr: String,
+    pub by: String,
+    /// None unless consumers failed with it.
+    pub backout: Option<Backout>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backout {
+    /// Its counts when it came to its present queue, whose limits apply to what is added to them.
+    pub backouts: u16,
+    pub retries: u32,
+    /// The queues that it was backed out of, to none of which the broker moves it again.
+    pub trail: Vec<Id>,
+    /// The queue on which its key waits for it, and the sequence of its place there.
+    pub held_turn: Option<(Id, u64)>,
+}
+
+impl Death {
+    pub fn to_dead_letter(&self) -> DeadLetter {
+        let Self { reason, text, intended, time, by_qmgr, by, .. } = self.clone();
+        DeadLetter { cause: Refusal::new(Reason(reason), text), intended, time, by_qmgr, by }
+    }
+}

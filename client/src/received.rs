@@ -1,0 +1,129 @@
+//! A message as it arrives.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use keelmq_protocol::{
+    Address, CorrelId, DeadLetter, Descriptor, Feedback, MessageId, Reason, Refusal, Stamp,
+};
+
+use crate::Message;
+
+/// A message from the broker. A clone shares the body.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Received {
+    pub(crate) stamp: Stamp,
+    pub(crate) descriptor: Descriptor,
+    pub(crate) body: Bytes,
+}
+
+impl Received {
+    /// The id that its put returned.
+    pub fn id(&self) -> MessageId {
+        self.stamp.id
+    }
+
+    /// The body, byte for byte.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// Whether it survives a restart of the broker.
+    pub fn is_persistent(&self) -> bool {
+        self.stamp.persistent
+    }
+
+    /// From 0 to 9.
+    pub fn priority(&self) -> u8 {
+        self.stamp.priority
+    }
+
+    /// How often it was got before, and rolled back. It stops at 65,535.
+    pub fn backout_count(&self) -> u32 {
+        self.stamp.backout_count
+    }
+
+    /// How often a consumer asked for a later try.
+    pub fn retry_count(&self) -> u32 {
+        self.stamp.retry_count
+    }
+
+    /// What went wrong at the last try that said.
+    pub fn last_error(&self) -> Option<&str> {
+        self.stamp.last_error.as_deref()
+    }
+
+    /// When its delay or backoff ends, in a browse.
+    pub fn due_at(&self) -> Option<SystemTime> {
+        self.stamp.due_at.map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros))
+    }
+
+    /// Its ordering key.
+    pub fn key(&self) -> Option<&str> {
+        self.descriptor.key.as_deref()
+    }
+
+    /// What it reports, if the broker made it as a report.
+    pub fn feedback(&self) -> Option<Feedback> {
+        self.stamp.feedback
+    }
+
+    /// When it was put, by the broker's clock.
+    pub fn put_time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.stamp.put_time)
+    }
+
+    /// When it expires, by the broker's clock.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.stamp.expires_at.map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros))
+    }
+
+    /// Who put it, if the broker could identify the client.
+    pub fn user(&self) -> Option<&str> {
+        Some(&*self.stamp.user).filter(|user| !user.is_empty())
+    }
+
+    /// The correlation id.
+    pub fn correl_id(&self) -> Option<&CorrelId> {
+        self.descriptor.correl_id.as_ref()
+    }
+
+    /// Where the sender wants the answer.
+    pub fn reply_to(&self) -> Option<&Address> {
+        self.descriptor.reply_to.as_ref()
+    }
+
+    /// The body's media type.
+    pub fn content_type(&self) -> Option<&str> {
+        self.descriptor.content_type.as_deref()
+    }
+
+    /// One property.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.descriptor.properties.get(name).map(String::as_str)
+    }
+
+    /// All properties.
+    pub fn properties(&self) -> &BTreeMap<String, String> {
+        &self.descriptor.properties
+    }
+
+    /// Why it is a dead letter, if it is one.
+    pub fn dead_letter(&self) -> Option<&DeadLetter> {
+        self.stamp.dead_letter.as_deref()
+    }
+
+    /// Where it is going, if it is on a transmission queue.
+    pub fn destination(&self) -> Option<&Address> {
+        self.stamp.destination.as_deref()
+    }
+
+    /// The address of the answer, and the answer with this message's id as its correlation id.
+    pub(crate) fn address_reply(&self, mut reply: Message) -> Result<(Address, Message), Refusal> {
+        let text = || format!("Message {} names no reply-to queue, so it cannot be answered.", self.id());
+        let address = self.reply_to().ok_or_else(|| Refusal::new(Reason::MISSING_REPLY_TO_Q, text()))?;
+        reply.descriptor.correl_id.get_or_insert(self.id().into());
+        Ok((address.clone(), reply))
+    }
+}
