@@ -6,6 +6,7 @@ mod keelmq;
 mod redis;
 mod report;
 mod system;
+mod topics;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -38,6 +39,8 @@ pub enum Workload {
     W7,
     /// 2,000,000 small messages, 10,000 queues and 5,000 connections, on keelmq alone
     Depth,
+    /// 100 subscribers, and 100,000 subscriptions that do not match, on keelmq alone
+    Topics,
     /// The flash sale, on keelmq alone
     Sale,
 }
@@ -112,6 +115,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wanted(Workload::Depth) {
         report.depth(&depth::measure(&binary, &args.scratch).await?);
+    }
+    if wanted(Workload::Topics) {
+        report.topics(&topics::measure(&binary, &args.scratch).await?);
     }
     if wanted(Workload::Sale) {
         let mut broker = BrokerProcess::start(&binary, &args.scratch, &[])?;

@@ -15,6 +15,8 @@ mod put_input;
 mod redrive;
 mod route;
 mod serve;
+mod subscribe;
+mod trigger_monitor;
 mod work;
 
 use std::process::ExitCode;
@@ -42,13 +44,23 @@ enum Command {
     /// Run MQSC commands: define, alter, delete and display objects
     Mqsc(mqsc::Args),
     /// Put messages on a queue, and print each id once the message is on disk
-    Put(put::Args),
+    Put(put::QueueArgs),
     /// Take messages from a queue, and print them
     Get(get::Args),
     /// Print a queue's messages, and leave them there
     Browse(browse::Args),
     /// Run a program for each message, with retries and backout by its exit status
     Work(work::Args),
+    /// Publish messages on a topic, and print each id once the message is on disk
+    Publish(put::TopicArgs),
+    /// Print the publications that match a filter
+    Subscribe(subscribe::Args),
+    /// End a durable subscription, and discard what waits for it
+    Unsubscribe(subscribe::EndArgs),
+    /// Start the workers that triggered queues call for
+    TriggerMonitor(trigger_monitor::Args),
+    #[command(hide = true)]
+    Reap,
     /// List every MAXMSGL on the way to a queue, and say whether a message would pass
     Route(route::Args),
     /// Move dead letters to the queues that they were meant for
@@ -72,6 +84,11 @@ pub fn main() -> ExitCode {
         Command::Get(args) => block_on(get::run(args, &target)),
         Command::Browse(args) => block_on(browse::run(args, &target)),
         Command::Work(args) => block_on(work::run(args, &target)),
+        Command::Publish(args) => block_on(put::publish(args, &target)),
+        Command::Subscribe(args) => block_on(subscribe::run(args, &target)),
+        Command::Unsubscribe(args) => block_on(subscribe::end(args, &target)),
+        Command::TriggerMonitor(args) => block_on(trigger_monitor::run(args, &target)),
+        Command::Reap => child::reap(),
         Command::Route(args) => block_on(route::run(args, &target)),
         Command::Replay(args) => block_on(redrive::replay(args, &target)),
         Command::Discard(args) => block_on(redrive::discard(args, &target)),

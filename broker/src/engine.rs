@@ -9,11 +9,13 @@ mod admin;
 mod admission;
 mod browse;
 mod channels;
+mod command_queue;
 mod compaction;
 mod connection;
 mod dead_letters;
 mod dedup;
 mod dispatch;
+mod events;
 mod failures;
 mod handles;
 mod leases;
@@ -25,11 +27,15 @@ mod put;
 mod readers;
 mod recovery;
 mod reports;
+mod requests;
 mod routing;
 mod salvage;
 mod sessions;
 mod space;
 mod state;
+mod subscriptions;
+mod topics;
+mod triggers;
 mod units;
 
 use std::collections::BTreeSet;
@@ -44,7 +50,7 @@ use connection::Connection;
 pub use connection::{ConnectionId, Parting, Peer};
 use foldhash::HashMap;
 use handles::Activity;
-use keelmq_protocol::{Piece, Reason, Refusal, Request, Response};
+use keelmq_protocol::{Refusal, Response};
 use keelmq_storage::{Frame, Position, Tail};
 use output::Gate;
 pub use output::{Outgoing, Output, Purpose, Source};
@@ -54,6 +60,7 @@ use state::State;
 pub use state::{Object, in_mqsc};
 
 use crate::journal::Id;
+use crate::objects::COMMAND_QUEUE;
 
 /// Records that nobody waits for are written once they take this much.
 const WRITE_BEHIND: usize = 256 << 10;
@@ -101,7 +108,7 @@ pub struct Engine {
     leases: BTreeSet<(Duration, ConnectionId, u64)>,
     /// When each queue's MAXRATE next allows a delivery.
     wakes: BTreeSet<(Duration, Id)>,
-    unparking: failures::Unparking,
+    next_unparking: Duration,
     /// Queues on which a reader may have become able to take what is ready.
     to_feed: Vec<Id>,
     /// Gives each waiting reader its turn.
@@ -109,6 +116,11 @@ pub struct Engine {
     /// The last record that the answer to the current request depends on.
     depends_on: Position,
     channels: Channels,
+    triggers: triggers::Triggers,
+    events: events::Events,
+    command_queue_changed: bool,
+    /// The free and the total bytes of the log's file system.
+    disk_space: Option<(u64, u64)>,
     /// The log's identity.
     identity: [u8; 16],
     /// Seeded by the driver, so that a run can be repeated.
@@ -135,139 +147,6 @@ impl Engine {
         self.now
     }
 
-    /// Carries out one request. The error is a breach of the protocol, which ends the connection.
-    pub fn handle(&mut self, connection: ConnectionId, piece: Piece<Request>) -> Result<(), Refusal> {
-        self.depends_on = Position::default();
-        match piece {
-            Piece::Whole { number, frame, body } => {
-                let call = self.begin(connection, number, &frame)?;
-                let result = self.carry_out(call, frame, body);
-                self.answer(call, result);
-            }
-            Piece::Start { number, frame, length } => {
-                let call = self.begin(connection, number, &frame)?;
-                let result = self.start_long_put(call, frame, length);
-                self.answer(call, result);
-            }
-            Piece::Part(part) => self.continue_long_put(connection, part),
-        }
-        self.dispatch();
-        Ok(())
-    }
-
-    /// Checks a request's number. Message ids come from it, so it must never repeat.
-    pub fn begin(
-        &mut self,
-        connection: ConnectionId,
-        number: u64,
-        request: &Request,
-    ) -> Result<Call, Refusal> {
-        let Connection { last_number: last, fenced, .. } = self.connection(connection);
-        fenced.clone().map_or(Ok(()), Err)?;
-        let needs_number = matches!(
-            request,
-            Request::Put { .. }
-                | Request::Get { .. }
-                | Request::Consume { .. }
-                | Request::Browse { .. }
-                | Request::Command { .. }
-                | Request::Route { .. }
-                | Request::Redrive { .. }
-        );
-        if number > *last {
-            *last = number;
-        } else if number != 0 || needs_number {
-            let text = format!("Request number {number} must be above the last one, {last}.");
-            return Err(Refusal::new(Reason::PROTOCOL_ERROR, text));
-        }
-        Ok(Call { connection, number })
-    }
-
-    /// None means that the answer comes later, or has gone already.
-    fn carry_out(&mut self, call: Call, request: Request, body: Bytes) -> Result<Option<Response>, Refusal> {
-        let connection = call.connection;
-        match request {
-            _ if request.takes_effect_once()
-                && !matches!(request, Request::Put { .. })
-                && self.was_done(call)? => {}
-            Request::Open { handle, address, dynamic_name, producer, last_stored } => {
-                let opened =
-                    self.open(connection, handle, &address, dynamic_name.as_deref(), producer, last_stored);
-                return opened.inspect_err(|why| self.keep_refusal(call, handle, why)).map(Some);
-            }
-            Request::Get { handle, selector, wait_ms } => {
-                return self.get(call, handle, selector, wait_ms).map(|()| None);
-            }
-            Request::Consume { handle, messages, bytes, paced, replaces } => {
-                return self.consume(call, handle, (messages, bytes), paced, replaces).map(|()| None);
-            }
-            Request::Browse { handle, selector, after, count, bodies } => {
-                return self.browse(call, handle, &selector, after, count, bodies).map(|()| None);
-            }
-            Request::Redrive { handle, messages, action, dry_run } => {
-                return Ok(Some(Response::Redriven {
-                    refusals: self.redrive(connection, handle, &messages, &action, dry_run)?,
-                }));
-            }
-            Request::Close { handle } => self.close(connection, handle)?,
-            Request::Put { target, unit, options, descriptor } => {
-                return self.put(call, put::Put { target, unit, options, descriptor }, body).map(Some);
-            }
-            Request::Credit { consumer, messages, bytes } => {
-                self.add_credit(Call { connection, number: consumer }, messages, bytes)
-            }
-            Request::Cancel { request, seen_through } => {
-                self.cancel(Call { connection, number: request }, seen_through)
-            }
-            Request::Ack { delivery, unit } => self.acknowledge(call, delivery, unit)?,
-            Request::Return { delivery, counted: false, .. } => {
-                self.settle_by(call, delivery, |engine, slot| {
-                    engine.state.set_status(slot, state::Status::Ready)
-                })?
-            }
-            Request::Return { delivery, error, .. } => {
-                self.settle_by(call, delivery, |engine, slot| engine.back_out(slot, error.as_deref()))?
-            }
-            Request::Retry { delivery, delay_ms, error } => {
-                self.settle_by(call, delivery, |engine, slot| engine.retry(slot, delay_ms, error.as_deref()))?
-            }
-            Request::Reject { delivery, error } => {
-                self.settle_by(call, delivery, |engine, slot| engine.reject(slot, &error))?
-            }
-            Request::Extend { delivery, lease_ms } => {
-                self.extend_lease(connection, delivery, lease_ms.map(Duration::from_millis))?
-            }
-            Request::Count { handle } => {
-                return self.count(connection, handle).map(|depths| Some(Response::Counted { depths }));
-            }
-            Request::Prepare { unit, operations, xid } => self.prepare(call, unit, operations, xid)?,
-            Request::Resolve { xid, commit } => self.resolve_for_client(call, &xid, commit)?,
-            Request::Recover { after } => {
-                return Ok(Some(Response::Prepared { xids: self.list_prepared(connection, &after) }));
-            }
-            Request::Commit { unit, operations } => self.commit(call, unit, operations)?,
-            Request::Rollback { unit } => self.roll_back(connection, unit, true),
-            Request::HoldLog {} => {
-                return self.hold_log(connection).map(|log| Some(Response::LogHeld { log }));
-            }
-            Request::ReleaseLog {} => self.release_log(connection)?,
-            Request::Settled { below } => self.settle_below(connection, below),
-            Request::Heartbeat {} => {}
-            Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } | Request::Route { .. } => {
-                return Err(Refusal::new(Reason::PROTOCOL_ERROR, "This request has no place here."));
-            }
-        }
-        Ok(Some(Response::Done {}))
-    }
-
-    fn answer(&mut self, call: Call, result: Result<Option<Response>, Refusal>) {
-        match result {
-            Ok(Some(response)) => self.reply(call, self.depends_on, response, Bytes::new()),
-            Ok(None) => {}
-            Err(refusal) => self.refuse(call, self.depends_on, refusal),
-        }
-    }
-
     fn reply(&mut self, call: Call, after: Position, response: Response, body: Bytes) {
         self.gate.want(after);
         if call.number != 0 {
@@ -290,9 +169,30 @@ impl Engine {
         self.reply(call, self.tail.end(), response, body);
     }
 
+    /// Does what follows from a batch of calls, once for all of them: channels, triggers and events.
+    pub fn follow_up(&mut self) {
+        loop {
+            self.run_channels();
+            while let Some((queue, message)) = self.state.ended_triggers.pop() {
+                self.note_worker_end(queue, message);
+            }
+            self.store_events();
+            self.dispatch();
+            let Some(first) = self.state.next_touched() else { return self.state.drop_unused_bodies() };
+            let mut next = Some(first);
+            while let Some(queue) = next {
+                self.command_queue_changed |= self.state.catalog[queue].name == COMMAND_QUEUE;
+                self.review_depth(queue);
+                self.review_trigger(queue);
+                next = self.state.next_touched();
+            }
+        }
+    }
+
     /// Does all whose time has come.
     pub fn tick(&mut self) {
         self.ring_channel_alarms();
+        self.ring_trigger_alarms();
         self.end_old_sessions();
         self.forget_old_claims();
         for _ in 0..MESSAGES_PER_TICK {
@@ -327,7 +227,8 @@ impl Engine {
             self.deadlines.first().map(|(time, _)| *time),
             self.leases.first().map(|(time, ..)| *time),
             self.wakes.first().map(|(time, _)| *time),
-            (!parked.is_empty()).then_some(self.unparking.next),
+            (!parked.is_empty()).then_some(self.next_unparking),
+            self.triggers.alarms.first().map(|(time, _)| *time),
             self.next_channel_alarm(),
         ];
         times.into_iter().flatten().min()

@@ -82,6 +82,7 @@ fn pieces<F: Frame + PartialEq + std::fmt::Debug>(bytes: &[u8]) -> Vec<Piece<F>>
 }
 
 fn check_replay(mut engine: Engine, mut writer: keelmq_storage::Writer, disk: &FakeDisk) {
+    engine.follow_up();
     std::iter::from_fn(|| engine.take_frame()).for_each(|frame| _ = writer.write(frame).unwrap());
     let mut recovery = Recovery::default();
     let log =

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 pub use entry::{Entry, Mark, Proof, Steps};
-use keelmq_protocol::{Address, CorrelId, Descriptor, Feedback, MessageId, Reports};
+use keelmq_protocol::{Address, CorrelId, Descriptor, Feedback, MessageId, Publication, Reports};
 use serde::{Deserialize, Serialize};
 pub use session::{Claim, SessionState};
 pub use trouble::{Backout, Counts, Death, History, Verdict};
@@ -73,8 +73,8 @@ pub enum Record {
     Clear { queue: Id },
     /// A put, or compaction's copy, which replaces all that earlier records said. Its body is the message's.
     Message { state: MessageState, envelope: Envelope },
-    /// Part of a long body. It counts only once its `Message` is logged.
-    Chunk { message: Id, index: u32 },
+    /// Part of a long or shared body. It counts only while a `Message` names it.
+    Chunk { body: Id, index: u32 },
     /// A get outside a unit of work, or expiry.
     Remove { message: Id },
     /// A delivery came back, and counts. The message is at its old place.
@@ -126,8 +126,8 @@ pub struct MessageState {
     pub standing: Standing,
     pub counts: Counts,
     pub expires_at: Option<u64>,
-    /// The body's length, if `Chunk` records hold it.
-    pub chunked_length: Option<u32>,
+    /// The body's id and length, if `Chunk` records hold it.
+    pub chunked: Option<(Id, u32)>,
     pub header: Option<Header>,
 }
 
@@ -144,6 +144,10 @@ pub enum Standing {
 pub enum Header {
     Transit(Transit),
     Dead(Arc<Death>),
+    /// The publication that is kept for this topic.
+    Retained(Arc<str>),
+    /// A trigger message for this queue.
+    Trigger(Id),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -239,12 +243,35 @@ pub struct Envelope {
     pub key: Option<String>,
     pub reports: Reports,
     pub feedback: Option<Feedback>,
+    pub publication: Option<Box<Publication>>,
+    pub origin: Origin,
+}
+
+/// How a message came to this broker, and so what its user's name is worth.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Origin {
+    Broker,
+    Channel,
+    Client,
+    Administrator,
 }
 
 impl Envelope {
     pub fn new(put_time: u64, user: Arc<str>, descriptor: Descriptor) -> Self {
         let Descriptor { correl_id, reply_to, content_type, properties, key, reports } = descriptor;
-        Self { put_time, user, correl_id, reply_to, content_type, properties, key, reports, feedback: None }
+        Self {
+            put_time,
+            user,
+            correl_id,
+            reply_to,
+            content_type,
+            properties,
+            key,
+            reports,
+            feedback: None,
+            publication: None,
+            origin: Origin::Broker,
+        }
     }
 
     pub fn into_descriptor(self) -> Descriptor {

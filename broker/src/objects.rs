@@ -4,22 +4,18 @@
 
 mod attribute;
 mod channel_tables;
+mod supplied;
 mod tables;
+mod topic_tables;
 
 use std::collections::BTreeMap;
 
 pub use attribute::{Attribute, Role, Status, Type, Value, parse_addresses, parse_size};
 pub use channel_tables::{CHSTATUS, LSSTATUS};
 use serde::{Deserialize, Serialize};
+pub use supplied::*;
 pub use tables::TRANSACTION;
-
-/// The model from which clients make their temporary queues.
-pub const DEFAULT_MODEL: &str = "SYSTEM.DEFAULT.MODEL.QUEUE";
-
-/// The channel of clients that name none.
-pub const DEFAULT_CLIENT_CHANNEL: &str = "SYSTEM.AUTO.SVRCONN";
-/// Supplied, for `ALTER QMGR DEADQ` to name.
-pub const SUPPLIED_DEAD_LETTER_QUEUE: &str = "SYSTEM.DEAD.LETTER.QUEUE";
+pub use topic_tables::{SBSTATUS, TPSTATUS};
 
 /// A type of object. The log stores its position in this list, so a new one goes last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -35,6 +31,9 @@ pub enum Kind {
     Requester,
     ServerConnection,
     Listener,
+    Process,
+    Topic,
+    Subscription,
 }
 
 /// Objects of one namespace cannot share a name.
@@ -44,6 +43,9 @@ pub enum Namespace {
     Queue,
     Channel,
     Listener,
+    Process,
+    Topic,
+    Subscription,
 }
 
 impl Namespace {
@@ -53,6 +55,9 @@ impl Namespace {
             Self::Queue => "queue",
             Self::Channel => "channel",
             Self::Listener => "listener",
+            Self::Process => "process",
+            Self::Topic => "topic",
+            Self::Subscription => "subscription",
         }
     }
 
@@ -65,7 +70,7 @@ impl Namespace {
 type KindRow = (&'static str, Namespace, &'static [Attribute], Option<&'static str>);
 
 impl Kind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 14] = [
         Self::QueueManager,
         Self::LocalQueue,
         Self::AliasQueue,
@@ -77,6 +82,9 @@ impl Kind {
         Self::Requester,
         Self::ServerConnection,
         Self::Listener,
+        Self::Process,
+        Self::Topic,
+        Self::Subscription,
     ];
 
     fn row(self) -> KindRow {
@@ -100,6 +108,13 @@ impl Kind {
                 channel_tables::LISTENER,
                 Some("SYSTEM.DEFAULT.LISTENER.TCP"),
             ),
+            Self::Process => {
+                ("PROCESS", Namespace::Process, topic_tables::PROCESS, Some("SYSTEM.DEFAULT.PROCESS"))
+            }
+            Self::Topic => ("TOPIC", Namespace::Topic, topic_tables::TOPIC, Some("SYSTEM.DEFAULT.TOPIC")),
+            Self::Subscription => {
+                ("SUB", Namespace::Subscription, topic_tables::SUBSCRIPTION, Some("SYSTEM.DEFAULT.SUB"))
+            }
         }
     }
 
@@ -159,6 +174,10 @@ impl Attributes {
 
     pub fn to_stored(&self) -> Vec<(String, Value)> {
         self.0.iter().map(|(name, value)| ((*name).to_owned(), value.clone())).collect()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.keys().copied()
     }
 
     pub fn into_sorted(self) -> impl Iterator<Item = (&'static str, Value)> {

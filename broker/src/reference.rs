@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use keelmq_protocol::Reason;
 
-use crate::objects::{CHSTATUS, Kind, LSSTATUS, Namespace, Role, TRANSACTION, Type};
+use crate::objects::{CHSTATUS, Kind, LSSTATUS, Namespace, Role, SBSTATUS, TPSTATUS, TRANSACTION, Type};
 
 fn check(page: &str, expected: &str) {
     let path = format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"));
@@ -33,6 +33,8 @@ fn the_page_of_attributes_is_the_tables() {
     for (heading, attributes) in Kind::ALL.into_iter().filter_map(of_kind).chain([
         ("CHSTATUS".into(), CHSTATUS),
         ("LSSTATUS".into(), LSSTATUS),
+        ("SBSTATUS".into(), SBSTATUS),
+        ("TPSTATUS".into(), TPSTATUS),
         ("TRANSACTION".into(), TRANSACTION),
     ]) {
         write!(page, "\n## {}\n\n| Attribute | Values | Default | Meaning |\n|---|---|---|---|\n", heading)

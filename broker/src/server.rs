@@ -4,6 +4,7 @@
 //! each connection. The writer syncs the log. The keeper compacts it and prepares its files.
 
 mod channel;
+mod command_server;
 mod commands;
 mod connection;
 mod greeting;
@@ -95,11 +96,13 @@ impl Broker {
 
         let (ready, is_ready) = std::sync::mpsc::channel();
         let writer = spawn("writer", &shared, move |shared| writer::run(shared, log.writer))?;
-        let keeper = spawn("keeper", &shared, move |shared| keeper::run(shared, log.keeper))?;
+        let folder = config.data.join(LOG);
+        let keeper = spawn("keeper", &shared, move |shared| keeper::run(shared, log.keeper, &folder))?;
         let thread = spawn("network", &shared, move |shared| {
             let served = runtime.block_on(async {
                 tokio::spawn(Arc::clone(shared).pump());
                 scripts::run(shared, &scripts).await?;
+                tokio::spawn(command_server::run(Arc::clone(shared)));
                 _ = ready.send(());
                 listeners.serve(shared).await
             });

@@ -29,7 +29,10 @@ const ON_SENDER: &str = "DEFINE QLOCAL(Q) MAXDEPTH(60)\nDEFINE QLOCAL(B) USAGE(X
     DEFINE CHANNEL(C) CHLTYPE(SDR) CONNAME(B) XMITQ(B) BATCHSZ(4) SHORTTMR(1) SHORTRTY(999999) DISCINT(2)\nSTART CHANNEL(C)";
 /// On both. Its keys hold, so that the model can tell exactly when a keyed message may come.
 const WORK_QUEUES: &str = "DEFINE QLOCAL(BO) MAXDEPTH(2)
-    DEFINE QLOCAL(W) BOTHRESH(2) BOQNAME(BO) RETRYLIM(1) RETRYMIN(50ms) LEASE(400ms) MAXRATE(20) KEYFAIL(HOLD)";
+    DEFINE QLOCAL(W) BOTHRESH(2) BOQNAME(BO) RETRYLIM(1) RETRYMIN(50ms) LEASE(400ms) MAXRATE(20) KEYFAIL(HOLD)
+    DEFINE QLOCAL(FIRST) MAXDEPTH(20) TRIGGER TRIGTYPE(DEPTH) TRIGDPTH(2) TRIGMAX(3) TRIGHOLD(50ms) INITQ(I) PROCESS(P)
+    DEFINE QLOCAL(SECOND) MAXDEPTH(20)\nDEFINE QLOCAL(I)\nDEFINE PROCESS(P) APPLICID(A)
+    DEFINE SUB(FIRST) TOPICSTR('t/+') DEST(FIRST)\nDEFINE SUB(SECOND) TOPICSTR('#') DEST(SECOND)";
 const ON_RECEIVER: &str =
     "DEFINE QLOCAL(Q) MAXDEPTH(15)\nDEFINE CHANNEL(C) CHLTYPE(RCVR) MRRTY(1) MRTMR(100)";
 
@@ -45,6 +48,8 @@ struct Reached {
     backed_out: u64,
     lapsed: u64,
     prepared: u64,
+    copies: u64,
+    triggers: u64,
     resumed_with_work: u64,
 }
 
@@ -104,8 +109,9 @@ impl World {
         let node = &mut self.nodes[side];
         node.engine.set_time(self.now);
         let result = work(&mut node.engine);
-        node.engine.run_channels();
+        node.engine.follow_up();
         node.engine.take_notices();
+        node.check_triggers();
         node.engine.dials().for_each(|dial| self.network.call(dial.connection));
         let mut is_welcomed = false;
         for (connection, output) in node.engine.outputs().collect::<Vec<_>>() {
@@ -232,9 +238,7 @@ impl World {
         (self.is_stormy, self.now.wall) = (false, 1 << 52);
         (0..2).for_each(|side| self.restart(side));
         let mut steps = 0;
-        while self.nodes.iter().any(|node| node.engine.message_count() > 0)
-            || self.clients.iter().any(Client::has_work)
-        {
+        while self.nodes.iter().any(|node| node.depth() > 0) || self.clients.iter().any(Client::has_work) {
             self.step();
             steps += 1;
             assert!(steps < PATIENCE, "the queues did not drain after the faults ended");
@@ -272,6 +276,8 @@ fn nothing_acknowledged_is_lost_doubled_reordered_or_brought_back() {
         ("deliveries from a backout queue", total(|run| run.backed_out)),
         ("late acknowledgements", total(|run| run.lapsed)),
         ("prepared units", total(|run| run.prepared)),
+        ("copies of publications", total(|run| run.copies)),
+        ("triggers", total(|run| run.triggers)),
         ("segments freed", total(|run| run.freed_segments)),
         ("puts refused on a full disk", total(|run| run.full_disk_refusals)),
         ("deliveries at the receiver", total(|run| run.crossed)),

@@ -88,6 +88,24 @@ impl Client {
         self.block_and_wrap(self.inner.queue(name))
     }
 
+    /// A put on the result is a publication.
+    pub fn topic(&self, topic: &str) -> Result<Queue, Error> {
+        self.block_and_wrap(async { Ok(self.inner.topic(topic).await?.as_queue().clone()) })
+    }
+
+    /// `choose` completes the subscription, as in `|new| new.durable("audit")`.
+    pub fn subscribe(
+        &self,
+        filter: &str,
+        choose: impl FnOnce(crate::Subscribe) -> crate::Subscribe,
+    ) -> Result<Queue, Error> {
+        self.block_and_wrap(choose(self.inner.subscribe(filter)).into_future())
+    }
+
+    pub fn unsubscribe(&self, name: &str) -> Result<(), Error> {
+        self.runtime.block_on(self.inner.unsubscribe(name))
+    }
+
     pub fn temporary_queue(&self) -> Result<Queue, Error> {
         self.block_and_wrap(self.inner.temporary_queue())
     }

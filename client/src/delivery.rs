@@ -30,6 +30,10 @@ impl Delivery {
         Self { client, number: Some(number), lease: lease_ms.map(Duration::from_millis), message }
     }
 
+    pub(crate) fn number(&self) -> u64 {
+        self.number.expect("settling consumes the delivery")
+    }
+
     pub(crate) fn settle(mut self, request: impl FnOnce(u64) -> Request) -> Confirmation {
         let number = self.number.take().expect("settling consumes the delivery");
         Confirmation(self.client.link().ask(request(number)))
@@ -97,7 +101,7 @@ impl Delivery {
 
     /// Makes the lease end `length` from now. Without a lease it only checks that the message is still held.
     pub async fn extend_lease(&self, length: Duration) -> Result<(), Error> {
-        let delivery = self.number.expect("settling consumes the delivery");
+        let delivery = self.number();
         self.client
             .link()
             .ask(Request::Extend { delivery, lease_ms: Some(whole_millis(length)) })?

@@ -157,18 +157,32 @@ fn note_for_reopening(state: &mut State, number: u64, waiter: &Waiter, answer: &
     let Waiter::Once { request, .. } = waiter else { return };
     match (request, answer) {
         (Request::Put { target: PutTarget::Handle { handle, .. }, .. }, _) => {
-            state.handles.entry(*handle).and_modify(|open| open.last_stored = open.last_stored.max(number));
-        }
-        (Request::Open { handle, address, producer, .. }, Response::Opened { name, owns_queue }) => {
-            // A temporary queue ends with the connection, and is made again under the same name.
-            let (mut address, dynamic_name) = (address.clone(), owns_queue.then(|| name.clone()));
-            if !owns_queue {
-                address.queue.clone_from(name);
+            if let Some(OpenHandle {
+                request: Request::Open { last_stored, .. } | Request::OpenTopic { last_stored, .. },
+                ..
+            }) = state.handles.get_mut(handle)
+            {
+                *last_stored = number.max(*last_stored);
             }
-            state.handles.insert(
-                *handle,
-                OpenHandle { address, dynamic_name, producer: *producer, last_stored: 0, closed_after: None },
-            );
+        }
+        (
+            Request::Open { handle, .. }
+            | Request::OpenTopic { handle, .. }
+            | Request::Subscribe { handle, .. },
+            Response::Opened { name, owns_queue },
+        ) => {
+            let mut request = request.clone();
+            match &mut request {
+                // A temporary queue ends with the connection, and is made again under the same name.
+                Request::Open { dynamic_name, .. } if *owns_queue => *dynamic_name = Some(name.clone()),
+                Request::Open { address, dynamic_name, .. } => {
+                    (address.queue, *dynamic_name) = (name.clone(), None)
+                }
+                // One that an administrator has deleted meanwhile must not come back unnoticed.
+                Request::Subscribe { filter, durable: Some(_), .. } => filter.clear(),
+                _ => {}
+            }
+            state.handles.insert(*handle, OpenHandle { request, closed_after: None });
         }
         _ => {}
     }

@@ -26,6 +26,7 @@
 //! | look without taking | [`Queue::browse`] |
 //! | put and get on several queues, all or nothing | [`Client::begin`] |
 //! | commit together with a database | [`UnitOfWork::prepare`] |
+//! | send to whoever subscribes | [`Client::topic`], [`Client::subscribe`] |
 //! | ask and wait for the answer | [`Queue::request`], [`Delivery::reply`] |
 //! | reach a queue on another broker | a QREMOTE's name, or `"QUEUE@QMGR"` |
 //! | find what limits a route, or send dead letters home | [`Client::route`], [`Queue::redrive`] |
@@ -64,6 +65,8 @@ mod queue;
 mod received;
 mod reconnect;
 mod request;
+mod topic;
+mod trigger;
 mod unit;
 mod waiter;
 mod workers;
@@ -76,13 +79,14 @@ pub use delivery::{Confirmation, Delivery};
 pub use error::{Error, Retry};
 pub use get::Get;
 pub use keelmq_protocol::{
-    Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, HeldLog, MessageId, MessageStanding, Outcome,
-    OutputFormat, Persistence, Reason, Redrive, Refusal, Reports, RouteStep,
+    Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, HeldLog, Launch, MessageId, MessageStanding,
+    Outcome, OutputFormat, Persistence, Reason, Redrive, Refusal, Reports, RouteStep,
 };
 pub use message::Message;
 pub use producer::{Producer, Receipt};
 pub use queue::Queue;
 pub use received::Received;
 pub use reconnect::Event;
+pub use topic::{Subscribe, Topic};
 pub use unit::UnitOfWork;
 pub use workers::{Tally, Verdict, Workers};

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use keelmq_protocol::{Address, MessageId, Outbound, PutTarget, Reason, Refusal, Request, Response, Ticket};
+use keelmq_protocol::{MessageId, Outbound, PutTarget, Reason, Refusal, Request, Response, Ticket};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
@@ -26,25 +26,9 @@ const SETTLED_EVERY: u64 = 256;
 
 /// What it takes to open a handle again.
 pub(crate) struct OpenHandle {
-    pub address: Address,
-    pub dynamic_name: Option<String>,
-    pub producer: bool,
-    pub last_stored: u64,
+    pub request: Request,
     /// It is closed, and a put up to this number may still need it.
     pub closed_after: Option<u64>,
-}
-
-impl OpenHandle {
-    pub fn request(&self, handle: u32) -> Request {
-        let Self { address, dynamic_name, producer, last_stored, .. } = self;
-        Request::Open {
-            handle,
-            address: address.clone(),
-            dynamic_name: dynamic_name.clone(),
-            producer: *producer,
-            last_stored: *last_stored,
-        }
-    }
 }
 
 pub(crate) struct State {

@@ -85,6 +85,12 @@ impl Message {
         self
     }
 
+    /// Keeps a publication for later subscribers, in place of the one that its topic had.
+    pub fn retained(mut self) -> Self {
+        self.options.retain = true;
+        self
+    }
+
     /// Asks for reports on the reply-to queue. Each has this message's id as its correlation id.
     pub fn reports(mut self, reports: Reports) -> Self {
         self.descriptor.reports = reports;

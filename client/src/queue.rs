@@ -16,6 +16,7 @@ const PUT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::f
 pub struct Queue {
     pub(crate) handle: Arc<Handle>,
     address: Arc<Address>,
+    is_topic: bool,
 }
 
 #[derive(Debug)]
@@ -34,29 +35,41 @@ impl Drop for Handle {
 impl Queue {
     pub(crate) async fn open(
         client: &Client,
-        mut address: Address,
+        address: Address,
         dynamic_name: Option<&str>,
         producer: bool,
     ) -> Result<Self, Error> {
         address.check()?;
         dynamic_name
             .map_or(Ok(()), |name| Address { queue: name.replacen('*', "0", 1), qmgr: None }.check())?;
-        let number = client.new_name() as u32;
         let dynamic_name = dynamic_name.map(str::to_owned);
-        let opened = client.link().ask(Request::Open {
-            handle: number,
-            address: address.clone(),
+        Self::open_by(client, |handle| Request::Open {
+            handle,
+            address,
             dynamic_name,
             producer,
             last_stored: 0,
-        })?;
+        })
+        .await
+    }
+
+    pub(crate) async fn open_by(
+        client: &Client,
+        request: impl FnOnce(u32) -> Request,
+    ) -> Result<Self, Error> {
+        let number = client.new_name() as u32;
+        let request = request(number);
+        let is_topic = matches!(request, Request::OpenTopic { .. });
+        let qmgr = if let Request::Open { address, .. } = &request { address.qmgr.clone() } else { None };
+        let opened = client.link().ask(request)?;
         // The handle exists before the answer does, so that dropping this future closes it.
         let handle = Arc::new(Handle { client: client.clone(), number, opening: opened.number });
         match opened.await? {
-            (Response::Opened { name, .. }, _) => address.queue = name,
-            (other, _) => return Err(Error::unexpected(&other)),
+            (Response::Opened { name, .. }, _) => {
+                Ok(Self { handle, address: Arc::new(Address { queue: name, qmgr }), is_topic })
+            }
+            (other, _) => Err(Error::unexpected(&other)),
         }
-        Ok(Self { handle, address: Arc::new(address) })
     }
 
     /// The name that was opened, or that of the queue made from a model.
@@ -116,6 +129,9 @@ impl Queue {
 
     /// Opens a handle for pipelined puts that keep their order.
     pub async fn producer(&self) -> Result<Producer, Error> {
+        if self.is_topic {
+            return Ok(Producer::new(self.client().topic(self.name()).await?.as_queue().clone()));
+        }
         Ok(Producer::new(Self::open(self.client(), (*self.address).clone(), None, true).await?))
     }
 

@@ -59,6 +59,16 @@ impl Received {
         self.stamp.due_at.map(|micros| SystemTime::UNIX_EPOCH + Duration::from_micros(micros))
     }
 
+    /// The topic string that it was published on.
+    pub fn topic(&self) -> Option<&str> {
+        self.stamp.publication.as_ref().map(|publication| publication.topic.as_str())
+    }
+
+    /// Whether it was published, and retained, before its subscription began.
+    pub fn is_retained(&self) -> bool {
+        self.stamp.publication.as_ref().is_some_and(|publication| publication.retained)
+    }
+
     /// Its ordering key.
     pub fn key(&self) -> Option<&str> {
         self.descriptor.key.as_deref()

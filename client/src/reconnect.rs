@@ -80,8 +80,8 @@ impl State {
             (self.ticket, self.sent_through) = (ticket, 0);
         }
         (self.is_connected, self.settled_below) = (true, 1);
-        for (&handle, open) in &self.handles {
-            self.outbound.push(0, &open.request(handle), Bytes::new());
+        for open in self.handles.values() {
+            self.outbound.push(0, &open.request, Bytes::new());
         }
         let mut unanswered: Vec<_> =
             self.waiters.iter().map(|(number, waiter)| (*number, waiter.request())).collect();

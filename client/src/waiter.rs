@@ -25,7 +25,9 @@ impl Effect {
         match request {
             _ if request.takes_effect_once() => Self::Once,
             Request::Put { .. } | Request::Ack { .. } => Self::InUnit,
-            Request::Command { .. } | Request::Redrive { dry_run: false, .. } => Self::Unrepeatable,
+            Request::Command { .. }
+            | Request::Unsubscribe { .. }
+            | Request::Redrive { dry_run: false, .. } => Self::Unrepeatable,
             _ => Self::Harmless,
         }
     }

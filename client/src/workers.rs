@@ -131,8 +131,9 @@ impl Workers {
         F: Future<Output = Verdict> + Send + 'static,
     {
         let (handler, mut running, mut tally) = (Arc::new(handler), JoinSet::new(), Tally::default());
+        // It outlives the handlers, or an exclusive queue's standby would start beside them.
+        let mut consumer = self.queue.consume_with_prefetch(1).await?;
         let taking = async {
-            let mut consumer = self.queue.consume_with_prefetch(1).await?;
             for _ in 0..self.count {
                 while running.len() >= self.concurrency {
                     tally.add(running.join_next().await.expect("some are running"))?;

@@ -7,8 +7,8 @@ use bytes::BytesMut;
 
 use crate::encoding::{self, Malformed};
 use crate::{
-    Address, Continuity, Depths, Descriptor, HeldLog, MessageId, MessageStanding, Outcome, OutputFormat,
-    PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector, Stamp, Ticket,
+    Address, Continuity, Depths, Descriptor, HeldLog, Launch, MessageId, MessageStanding, Outcome,
+    OutputFormat, PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector, Stamp, Ticket,
 };
 
 /// The protocol version that this crate speaks.
@@ -285,6 +285,43 @@ frames! {
             /// The last XA id of the previous answer, or empty to start.
             after: String,
         },
+        /// Opens a handle whose puts are publications. Answered as `Open` is.
+        29 OpenTopic {
+            /// As in `Open`.
+            handle: u32,
+            /// The topic string.
+            topic: String,
+            /// As in `Open`.
+            last_stored: u64,
+        },
+        /// Makes or resumes a subscription, and opens a handle on its queue. Answered as `Open` is.
+        30 Subscribe {
+            /// As in `Open`.
+            handle: u32,
+            /// A topic string, which may have wildcards. Empty only resumes.
+            filter: String,
+            /// The name of a durable subscription. Without one it ends with the handle.
+            durable: Option<String>,
+            /// Whether a new subscription goes without the retained publications.
+            new_only: bool,
+        },
+        /// Ends a durable subscription.
+        31 Unsubscribe {
+            /// Its name.
+            name: String,
+        },
+        /// Asks what to run for a trigger message. Answered by `Run`.
+        32 Launch {
+            /// Its delivery.
+            delivery: u64,
+        },
+        /// Declares a worker that is running already. Answered by the `Delivery` of its trigger message.
+        33 Adopt {
+            /// The initiation queue.
+            handle: u32,
+            /// The worker's queue.
+            queue: String,
+        },
     }
 }
 
@@ -384,6 +421,11 @@ frames! {
         116 Prepared {
             /// The next XA ids, in order. None are left if it is empty.
             xids: Vec<String>,
+        },
+        /// Answers `Launch`.
+        117 Run {
+            /// What to run.
+            launch: Launch,
         },
     }
 }

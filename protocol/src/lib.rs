@@ -19,6 +19,7 @@ mod read_buffer;
 mod reason;
 mod report;
 mod session;
+mod topic;
 
 pub use backoff::Backoff;
 pub use channel::{ChannelFrame, Intent, Obstacle, RouteStep, Terms};
@@ -36,3 +37,4 @@ pub use read_buffer::ReadBuffer;
 pub use reason::{Reason, Refusal};
 pub use report::{Feedback, Reports};
 pub use session::{Continuity, Resumption, Ticket};
+pub use topic::{Launch, Publication, check_topic};

@@ -30,3 +30,7 @@ pub const MAX_ERROR: usize = 1024;
 pub const MAX_XID: usize = 300;
 /// The most XA ids in one answer.
 pub const MAX_LISTED_XIDS: usize = 128;
+/// The longest topic string, in bytes.
+pub const MAX_TOPIC: usize = 10_240;
+/// The most levels of a topic string.
+pub const MAX_TOPIC_LEVELS: usize = 128;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_CORREL_TEXT, MAX_DESCRIPTOR, MAX_LABEL, MAX_PRIORITY};
-use crate::{Feedback, Quoted, Reason, Refusal, Reports, check_name};
+use crate::{Feedback, Publication, Quoted, Reason, Refusal, Reports, check_name};
 
 /// The random identity that the broker gives a client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -243,6 +243,8 @@ pub struct PutOptions {
     pub dedup_id: Option<String>,
     /// Milliseconds from the put until the message may be delivered.
     pub delay_ms: Option<u64>,
+    /// Whether a publication is kept for later subscribers.
+    pub retain: bool,
 }
 
 impl PutOptions {
@@ -306,6 +308,8 @@ pub struct Stamp {
     pub due_at: Option<u64>,
     /// What it reports, if it is a report.
     pub feedback: Option<Feedback>,
+    /// Its topic, if it was published.
+    pub publication: Option<Box<Publication>>,
 }
 
 /// What a broker adds to a message that it could not deliver.

@@ -71,6 +71,13 @@ reasons! {
     2260 XQH_ERROR false "A transmission queue takes only messages that are routed to it.";
     2298 FUNCTION_NOT_SUPPORTED false "This version of the broker lacks what the request needs.";
     2362 BACKOUT_THRESHOLD_REACHED false "The message was backed out BOTHRESH times.";
+    2425 TOPIC_STRING_ERROR false "The text cannot be a topic string.";
+    2428 NO_SUBSCRIPTION false "No durable subscription has this name.";
+    2429 SUBSCRIPTION_IN_USE true "Another client has the subscription open.";
+    2436 DURABILITY_NOT_ALLOWED false "The topic has DURSUB(NO).";
+    2502 PUBLICATION_FAILURE true "A subscriber that must get the publication cannot, so nobody gets it.";
+    2503 SUB_INHIBITED true "The topic has SUB(DISABLED).";
+    2510 SUBSCRIPTION_MISMATCH false "The subscription exists with another filter.";
     2537 CHANNEL_NOT_AVAILABLE true "The channel is stopped, or has MAXINST clients.";
     2538 HOST_NOT_AVAILABLE true "No broker answers at the address.";
     2540 UNKNOWN_CHANNEL_NAME false "No channel of a fitting type has this name.";
@@ -95,6 +102,7 @@ reasons! {
     9018 UNKNOWN_XID false "No unit of work is prepared under this XA id.";
     9019 CLAIM_CHECK_FAILED false "The body is not in the configured store, or fails its checksum.";
     9020 STORE_UNAVAILABLE true "The store for claim checks did not answer.";
+    9021 NOT_A_TRIGGER false "The message on the initiation queue is not one that the broker wrote.";
 }
 
 impl Reason {
@@ -134,7 +142,7 @@ pub struct Refusal {
     pub reason: Reason,
     /// The explanation. Its wording may change between releases.
     pub text: String,
-    /// For a unit of work that was rolled back, the first refusal in it.
+    /// For a unit of work or a publication that failed as a whole, the first refusal in it.
     pub cause: Option<Reason>,
     /// When the broker expects that the same request could succeed.
     pub retry_after_ms: Option<u64>,

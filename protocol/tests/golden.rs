@@ -64,6 +64,7 @@ fn stamp() -> Stamp {
         last_error: Some("e".into()),
         due_at: Some(7),
         feedback: Some(Feedback::ARRIVED),
+        publication: Some(Publication { topic: "t".into(), retained: true }.into()),
     }
 }
 
@@ -89,7 +90,7 @@ fn the_header_is_as_documented() {
     let mut outbound = Outbound::default();
     outbound.push(1, &put, "hi".into());
     let documented =
-        "25000000 0600 1300 0100000000000000  01 0151 00  00  0000000000  000000000000000000  6869";
+        "26000000 0600 1400 0100000000000000  01 0151 00  00  000000000000  000000000000000000  6869";
     assert_eq!(hex::encode(outbound.copy_to_bytes(outbound.remaining())), documented.replace(' ', ""));
 }
 
@@ -106,6 +107,7 @@ fn requests_keep_their_bytes() {
             expiry_ms: Some(70_000),
             dedup_id: Some("d".into()),
             delay_ms: Some(2),
+            retain: true,
         },
         descriptor: descriptor(),
     };
@@ -165,6 +167,11 @@ fn requests_keep_their_bytes() {
         Request::Prepare { unit: 1, operations: 2, xid: "x".into() },
         Request::Resolve { xid: "x".into(), commit: true },
         Request::Recover { after: "x".into() },
+        Request::OpenTopic { handle: 1, topic: "t".into(), last_stored: 2 },
+        Request::Subscribe { handle: 1, filter: "#".into(), durable: Some("d".into()), new_only: true },
+        Request::Unsubscribe { name: "d".into() },
+        Request::Launch { delivery: 1 },
+        Request::Adopt { handle: 1, queue: "Q".into() },
     ];
     check(requests, include_str!("golden/requests.txt"));
 }
@@ -190,6 +197,16 @@ fn responses_keep_their_bytes() {
         Response::Pace { paced: true },
         Response::Counted { depths: Depths { ready: 1, held: 2, delayed: 3, blocked: 4, parked: 5 } },
         Response::Prepared { xids: vec!["x".into()] },
+        Response::Run {
+            launch: Launch {
+                queue: "Q".into(),
+                process: "P".into(),
+                applicid: "a".into(),
+                envrdata: "e".into(),
+                userdata: "u".into(),
+                trigdata: "t".into(),
+            },
+        },
     ];
     check(responses, include_str!("golden/responses.txt"));
 }

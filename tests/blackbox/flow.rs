@@ -56,6 +56,7 @@ async fn a_failed_key_goes_on_or_waits_for_the_replay_or_discard() {
     assert_eq!(take(&open(&broker, "ON").await).await.body(), "a2");
     let queue = open(&broker, "Q").await;
     assert!(queue.get().await.unwrap().is_none());
+    broker.mqsc("ALTER QLOCAL(Q) MAXDEPTH(1)").await.unwrap();
     assert_eq!(keelmq(&broker, &["replay", "BO"], "").status, 0);
     let again = take(&queue).await;
     assert_eq!(again.body(), "a1");
@@ -164,4 +165,33 @@ async fn each_report_comes_once_with_its_event_and_only_at_a_commit() {
     expect(id, &[Feedback::ARRIVED, Feedback(Reason::REJECTED.0)]).await;
     let unaddressed = keelmq(&broker, &["put", "Q", "--body", "x", "--report", "arrival"], "");
     assert!(unaddressed.status == 1 && unaddressed.err.contains("2027"), "{unaddressed:?}");
+}
+
+#[tokio::test]
+async fn a_key_keeps_its_order_through_parking_a_backout_queue_and_a_replay() {
+    let broker = broker("DEFINE QLOCAL(Q) BOQNAME(BO)").await;
+    let (queue, expected) =
+        (open(&broker, "Q").await, Vec::from_iter((0..150).map(|number| format!("k{number}"))));
+    put_all(
+        &queue,
+        expected.iter().zip((0..10).cycle()).map(|(body, priority)| keyed(body).priority(priority)),
+    )
+    .await;
+    queue.workers().until_empty().run(async |_| keelmq_client::Verdict::Reject("bad".into())).await.unwrap();
+    broker.mqsc("DEFINE QLOCAL(BO)").await.unwrap();
+    until_figure(&broker, "BO", "curdepth", 150).await;
+    keelmq(&broker, &["replay", "BO"], "");
+    assert_eq!(Vec::from_iter(keelmq(&broker, &["get", "Q", "--all"], "").out.lines()), expected);
+}
+
+#[tokio::test]
+async fn the_wait_is_predicted_for_keyed_backlogs_and_for_a_burst_after_light_load() {
+    let broker = broker("DEFINE QLOCAL(KEYED) MAXRATE(1) MAXWAIT(20s)\nDEFINE QLOCAL(Q) MAXWAIT(20s)").await;
+    let queue = open(&broker, "Q").await;
+    queue.put("light").await.unwrap();
+    keelmq(&broker, &["work", "Q", "--count", "1", "--", "sleep", "0.1"], "");
+    for arguments in [&["put", "KEYED", "--key", "k"][..], &["put", "Q"]] {
+        let burst = keelmq(&broker, arguments, "x\n".repeat(1000));
+        assert!(burst.err.contains("9015") && burst.out.lines().count() < 250, "{}", burst.err);
+    }
 }

@@ -92,10 +92,11 @@ async fn sigterm_lets_the_running_program_finish_and_takes_no_more() {
         "-c",
         "until [ -e go ]; do sleep 0.01; done",
     ]);
-    let mut worker = command.current_dir(folder.path()).stderr(Stdio::null()).spawn().unwrap();
+    let mut worker = command.current_dir(folder.path()).stderr(Stdio::piped()).spawn().unwrap();
     eventually("it holds one", async || queue.depths().await.unwrap().held == 1).await;
     kill_process(Pid::from_child(&worker), Signal::TERM).unwrap();
-    until_figure(&broker, "Q", "ipprocs", 0).await;
+    std::io::Read::read_exact(worker.stderr.as_mut().unwrap(), &mut [0]).unwrap();
+    assert_eq!(figure(&broker, "Q", "ipprocs").await, 1, "a standby must not take over yet");
     std::fs::write(folder.path().join("go"), "").unwrap();
     assert!(worker.wait().unwrap().success());
     assert_eq!(bodies(&queue).await, ["second"]);

@@ -1,29 +1,86 @@
 //! Programs that a command starts, and the signals that end the command.
+//!
+//! Invariant: no program outlives the command. A reaper process reads their ids from a pipe, and kills what
+//! is left when that closes, which happens even at `kill -9`.
 
-use std::process::ExitStatus;
+use std::collections::BTreeSet;
+use std::io::{BufRead, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, ExitCode, ExitStatus, Stdio};
+use std::sync::Arc;
 
+use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// A program in a process group of its own, so that Ctrl-C does not reach it. Dropping it kills the group.
+#[derive(Clone)]
+pub struct Reaper(Arc<ChildStdin>);
+
+impl Reaper {
+    pub fn start() -> anyhow::Result<Self> {
+        let mut command = std::process::Command::new(std::env::current_exe()?);
+        command
+            .arg("reap")
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        Ok(Self(
+            command
+                .spawn()
+                .context("cannot start the process that ends the workers")?
+                .stdin
+                .expect("it is piped")
+                .into(),
+        ))
+    }
+
+    /// Each program has a process group of its own, so that Ctrl-C does not reach it, and a kill reaches its children.
+    pub fn spawn(&self, command: &mut Command) -> std::io::Result<Running> {
+        let child = command.process_group(0).spawn()?;
+        let running = Running {
+            group: child.id().expect("it has not been waited for") as i32,
+            child,
+            reaper: self.clone(),
+        };
+        self.tell(running.group).map(|()| running)
+    }
+
+    /// A negative id takes one back.
+    fn tell(&self, group: i32) -> std::io::Result<()> {
+        (&*self.0).write_all(format!("{group}\n").as_bytes())
+    }
+}
+
+pub fn reap() -> anyhow::Result<ExitCode> {
+    let mut groups = BTreeSet::new();
+    for group in std::io::stdin().lock().lines().map_while(|line| line.ok()?.parse::<i32>().ok()) {
+        _ = if group > 1 { groups.insert(group) } else { groups.remove(&group.saturating_neg()) };
+    }
+    groups
+        .into_iter()
+        .filter_map(Pid::from_raw)
+        .for_each(|group| _ = kill_process_group(group, Signal::KILL));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Dropping it kills the program and its group.
 pub struct Running {
     pub child: Child,
+    group: i32,
+    reaper: Reaper,
 }
 
 impl Running {
-    pub fn start(command: &mut Command) -> std::io::Result<Self> {
-        Ok(Self { child: command.process_group(0).spawn()? })
-    }
-
     pub async fn wait(&mut self) -> std::io::Result<ExitStatus> {
         self.child.wait().await
     }
 
     /// Once the program has been waited for, its id may be another's, so nothing is sent.
     pub fn signal(&self, signal: Signal) {
-        if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) {
+        if let Some(group) = self.child.id().and(Pid::from_raw(self.group)) {
             _ = kill_process_group(group, signal);
         }
     }
@@ -32,6 +89,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
+        _ = self.reaper.tell(-self.group);
     }
 }
 

@@ -21,19 +21,27 @@ const MAX_BATCH: u64 = 256;
 const BATCH_BYTES: u64 = 8 << 20;
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status 3 means that there was no message. With --all that is 0.")]
+#[command(
+    after_help = "It takes one message, and does not wait, unless told. Exit status 3 means that there was no message. With --all that is 0."
+)]
 pub struct Args {
     /// The queue. Names are case-sensitive
     queue: String,
+    #[command(flatten)]
+    taking: Taking,
+}
+
+#[derive(clap::Args)]
+pub struct Taking {
     /// Take up to so many
-    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "all", value_parser = clap::value_parser!(u64).range(1..))]
-    count: u64,
+    #[arg(long, value_name = "N", conflicts_with = "all", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
     /// Go on until the queue has been empty for --wait
     #[arg(long)]
-    all: bool,
+    pub all: bool,
     /// How long to wait for each message, such as 5s
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = super::parse_duration)]
-    wait: Duration,
+    #[arg(long, value_name = "DURATION", value_parser = super::parse_duration)]
+    pub wait: Option<Duration>,
     /// Only the message with this id
     #[arg(long, value_name = "ID")]
     msg_id: Option<MessageId>,
@@ -52,9 +60,13 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
-    let client = target.connect("get").await?;
-    let result = take(&client.queue(&args.queue).await?, &args).await;
-    _ = client.close().await;
+    take_and_close(&target.connect("get").await?.queue(&args.queue).await?, &args.taking, 1).await
+}
+
+/// `usual` is how many to take if the options do not say.
+pub async fn take_and_close(queue: &Queue, args: &Taking, usual: u64) -> anyhow::Result<ExitCode> {
+    let result = take(queue, args, if args.all { u64::MAX } else { args.count.unwrap_or(usual) }).await;
+    _ = queue.client().close().await;
     if result? > 0 || args.all {
         return Ok(ExitCode::SUCCESS);
     }
@@ -62,19 +74,19 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     super::complain(&anyhow::anyhow!(
         "{}: {} has no message{matching}.",
         Reason::NO_MSG_AVAILABLE,
-        args.queue
+        queue.name()
     ));
     Ok(super::NO_MESSAGE.into())
 }
 
 /// Returns how many it took.
-async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
+async fn take(queue: &Queue, args: &Taking, wanted: u64) -> anyhow::Result<u64> {
     let mut get = args.msg_id.into_iter().fold(queue.get(), Get::message_id);
     get = args.correl_id.clone().into_iter().fold(get, Get::correl_id);
-    let wanted = if args.all { u64::MAX } else { args.count };
     let (mut taken, mut batch_size, mut out, mut to_back_out) = (0, 1, None, Vec::new());
     while taken < wanted {
-        let mut batch = next_batch(&get, args.wait, batch_size.min(wanted - taken)).await?;
+        let mut batch =
+            next_batch(&get, args.wait.unwrap_or_default(), batch_size.min(wanted - taken)).await?;
         let Some(longest) = batch.iter().map(|message| message.body().len() as u64).max() else { break };
         // After a reconnect, the rest of the batch can hold these very messages again.
         batch.retain(|message| !message.is_lost());
@@ -82,7 +94,7 @@ async fn take(queue: &Queue, args: &Args) -> anyhow::Result<u64> {
             continue;
         }
         batch_size = (BATCH_BYTES / longest.max(1)).clamp(1, MAX_BATCH).min(4 * batch_size);
-        if let Err(error) = write(&mut out, &batch, args) {
+        if let Err(error) = write(&mut out, &batch, args, wanted == 1) {
             join_all(batch.into_iter().map(Delivery::release)).await;
             return Err(error.context("the messages that were not written stay on the queue"));
         }
@@ -130,7 +142,12 @@ async fn next_batch(get: &Get, wait: Duration, size: u64) -> anyhow::Result<Vec<
 }
 
 /// The file is made at the first message, so that an empty queue leaves an older file alone.
-fn write(out: &mut Option<BufWriter<File>>, batch: &[Delivery], args: &Args) -> anyhow::Result<()> {
+fn write(
+    out: &mut Option<BufWriter<File>>,
+    batch: &[Delivery],
+    args: &Taking,
+    is_single: bool,
+) -> anyhow::Result<()> {
     let out = match (out, &args.out) {
         (Some(out), _) => out,
         (out, Some(path)) => out.insert(BufWriter::new(
@@ -142,7 +159,7 @@ fn write(out: &mut Option<BufWriter<File>>, batch: &[Delivery], args: &Args) -> 
     for message in batch {
         match args.out {
             _ if args.json => writeln!(out, "{}", print::to_json(message))?,
-            Some(_) if args.count == 1 && !args.all => out.write_all(message.body())?,
+            Some(_) if is_single => out.write_all(message.body())?,
             _ => print::body(out, message.body(), is_terminal)?,
         }
     }

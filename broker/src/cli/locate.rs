@@ -26,7 +26,7 @@ pub struct Target {
     channel: Option<String>,
     /// Fail as soon as the connection is lost [default: try again for 5 minutes]
     #[arg(long, global = true)]
-    no_reconnect: bool,
+    pub no_reconnect: bool,
 }
 
 /// The folder that holds each queue manager's data folder.
@@ -44,12 +44,21 @@ pub fn folder_name(qmgr: &str) -> String {
 
 impl Target {
     pub async fn connect(&self, command: &str) -> anyhow::Result<Client> {
+        self.connect_to(command, &self.address()?, !self.no_reconnect).await
+    }
+
+    /// For a command that reconnects by itself.
+    pub async fn connect_once(&self, command: &str, server: &str) -> anyhow::Result<Client> {
+        self.connect_to(command, server, false).await
+    }
+
+    async fn connect_to(&self, command: &str, server: &str, reconnects: bool) -> anyhow::Result<Client> {
         let options = self
             .channel
             .iter()
             .fold(Options::new().application(format!("keelmq {command}")), Options::channel);
-        let options = if self.no_reconnect { options.no_reconnect() } else { options.on_event(report) };
-        let client = options.connect(self.address()?).await?;
+        let options = if reconnects { options.on_event(report) } else { options.no_reconnect() };
+        let client = options.connect(server).await?;
         if let Some(wanted) = self.qmgr.as_ref().filter(|wanted| *wanted != client.qmgr()) {
             bail!(
                 "Q_MGR_NAME_ERROR (2058): The broker that answered is {}, not {wanted}. Name its address with --server.",
@@ -59,7 +68,7 @@ impl Target {
         Ok(client)
     }
 
-    fn address(&self) -> anyhow::Result<String> {
+    pub fn address(&self) -> anyhow::Result<String> {
         if let Some(server) = self.server.as_ref().filter(|server| !server.is_empty()) {
             return Ok(server.clone());
         }

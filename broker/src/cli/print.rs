@@ -56,6 +56,8 @@ pub fn descriptor(message: &Received) -> Map<String, Value> {
         ("properties", json!(message.properties())),
         ("correl_id", json!(message.correl_id().map(ToString::to_string))),
         ("key", json!(message.key())),
+        ("topic", json!(message.topic())),
+        ("retained", json!(message.topic().map(|_| message.is_retained()))),
         ("reply_to", json!(message.reply_to().map(ToString::to_string))),
         ("content_type", json!(message.content_type())),
         ("expires_at", json!(message.expires_at().map(time))),

@@ -10,16 +10,45 @@ use keelmq_client::{MessageId, Queue, Receipt};
 use tokio::sync::mpsc;
 
 use super::locate::Target;
-pub use super::put_input::Args;
-use super::put_input::{self, Numbered};
+use super::put_input::{self, Args, Numbered};
 
 /// The most puts that wait for their answers.
 const WINDOW: usize = 1024;
 
 type Input = mpsc::Receiver<anyhow::Result<Vec<Numbered>>>;
 
-pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
-    let queue = target.connect("put").await?.queue(&args.queue).await?;
+#[derive(clap::Args)]
+pub struct QueueArgs {
+    /// The queue. Names are case-sensitive
+    queue: String,
+    #[command(flatten)]
+    messages: Args,
+}
+
+#[derive(clap::Args)]
+pub struct TopicArgs {
+    /// The topic string, with / between its levels
+    topic: String,
+    /// Keep the publication for later subscribers, in place of the topic's last
+    #[arg(long)]
+    retain: bool,
+    #[command(flatten)]
+    messages: Args,
+}
+
+pub async fn run(args: QueueArgs, target: &Target) -> anyhow::Result<ExitCode> {
+    put(target.connect("put").await?.queue(&args.queue).await?, args.messages).await
+}
+
+pub async fn publish(
+    TopicArgs { topic, retain, mut messages }: TopicArgs,
+    target: &Target,
+) -> anyhow::Result<ExitCode> {
+    messages.retain = retain;
+    put(target.connect("publish").await?.topic(&topic).await?.as_queue().clone(), messages).await
+}
+
+async fn put(queue: Queue, args: Args) -> anyhow::Result<ExitCode> {
     let (sender, input) = mpsc::channel(1);
     let transaction = args.transaction;
     std::thread::spawn(move || {

@@ -26,8 +26,6 @@ pub type Numbered = (Option<u64>, Message);
                         It stops at the first refusal, and nothing after the refused message is stored."
 )]
 pub struct Args {
-    /// The queue. Names are case-sensitive
-    pub queue: String,
     /// The text of one message
     #[arg(long, value_name = "TEXT", conflicts_with = "file", allow_hyphen_values = true)]
     body: Option<std::ffi::OsString>,
@@ -73,6 +71,8 @@ pub struct Args {
     /// Store all of the messages or none
     #[arg(long)]
     pub transaction: bool,
+    #[arg(skip)]
+    pub retain: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -110,6 +110,7 @@ impl Args {
                 line.filter(|_| !id.is_empty()).map_or_else(|| id.clone(), |line| format!("{id}/{line}")),
             );
         }
+        message = if self.retain { message.retained() } else { message };
         if self.non_persistent { message.non_persistent() } else { message }
     }
 }

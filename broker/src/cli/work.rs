@@ -1,6 +1,8 @@
 //! `keelmq work`: runs a program for each message, and settles the message by its exit status.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::process::{ExitCode, Stdio};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -13,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::ChildStderr;
 use tokio_util::sync::CancellationToken;
 
-use super::child::{self, Running};
+use super::child::{self, Reaper, Running};
 use super::locate::Target;
 use super::print;
 
@@ -21,7 +23,9 @@ use super::print;
 const DATA_ERROR: i32 = 65;
 const TEMPORARY_FAILURE: i32 = 75;
 /// How long the end of a program's error output is waited for, since a child of its own may keep that open.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const LAST_WORDS: Duration = Duration::from_millis(250);
+/// A message that lacks one of these must not inherit it from an outer worker.
+const OPTIONAL_FIELDS: &str = "CORREL_ID KEY TOPIC RETAINED REPLY_TO CONTENT_TYPE EXPIRES_AT DUE_AT LAST_ERROR REPORT USER DESTINATION DEAD_LETTER";
 
 #[derive(clap::Args)]
 #[command(
@@ -53,6 +57,7 @@ struct Job {
     /// Why the program cannot be started. No message is to blame for that.
     fault: OnceLock<anyhow::Error>,
     stop: CancellationToken,
+    reaper: Reaper,
 }
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
@@ -62,11 +67,20 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     pool = args.count.into_iter().fold(pool, |pool, count| pool.count(count));
     pool = args.timeout.into_iter().fold(pool, |pool, timeout| pool.timeout(timeout));
     pool = if args.until_empty { pool.until_empty() } else { pool };
-    let job = Arc::new(Job { args, fault: OnceLock::new(), stop: CancellationToken::new() });
+    let job = Arc::new(Job {
+        args,
+        fault: OnceLock::new(),
+        stop: CancellationToken::new(),
+        reaper: Reaper::start()?,
+    });
     let forced = child::stop_on_signal(job.stop.clone())?;
     let shared = Arc::clone(&job);
+    let stopping = async {
+        job.stop.cancelled().await;
+        super::remark("Taking no more messages, and waiting for the running programs.");
+    };
     let Tally { acked, retried, rejected, backed_out, lost, .. } = tokio::select! {
-        tally = pool.run_until(job.stop.cancelled(), move |message| handle(Arc::clone(&shared), message)) => tally?,
+        tally = pool.run_until(stopping, move |message| handle(Arc::clone(&shared), message)) => tally?,
         () = forced => anyhow::bail!("a second signal ended the running programs, and their messages are backed out"),
     };
     _ = queue.client().close().await;
@@ -94,15 +108,31 @@ fn environment(queue: &str, message: &Received) -> Vec<(String, String)> {
         .collect()
 }
 
+fn start(job: &Job, message: &Received) -> std::io::Result<Running> {
+    // A file in memory, unlike a pipe, has the whole body or is never seen.
+    let mut input = File::from(rustix::fs::memfd_create("body", rustix::fs::MemfdFlags::CLOEXEC)?);
+    input.write_all(message.body())?;
+    input.rewind()?;
+    let mut command = tokio::process::Command::new(&job.args.program[0]);
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().and_then(|name| name.strip_prefix("KEELMQ_")).is_some_and(|name| {
+            name.starts_with("PROPERTY_") || OPTIONAL_FIELDS.split(' ').any(|field| field == name)
+        }) {
+            command.env_remove(name);
+        }
+    }
+    job.reaper.spawn(
+        command
+            .args(&job.args.program[1..])
+            .envs(environment(&job.args.queue, message))
+            .stdin(input)
+            .stderr(Stdio::piped()),
+    )
+}
+
 async fn handle(job: Arc<Job>, message: Received) -> Verdict {
-    let (program, arguments) = job.args.program.split_first().expect("it is required");
-    let mut command = tokio::process::Command::new(program);
-    command
-        .args(arguments)
-        .envs(environment(&job.args.queue, &message))
-        .stdin(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut running = match Running::start(&mut command) {
+    let program = &job.args.program[0];
+    let mut running = match start(&job, &message) {
         Ok(running) => running,
         Err(error) => {
             _ = job
@@ -112,20 +142,15 @@ async fn handle(job: Arc<Job>, message: Received) -> Verdict {
             return Verdict::Release;
         }
     };
-    let (mut input, errors) =
-        (running.child.stdin.take().expect("it is piped"), running.child.stderr.take().expect("it is piped"));
-    let body = message.body().clone();
-    // A program need not read its input.
-    let _feeding =
-        tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move { input.write_all(&body).await }));
-    let last_line = tokio::spawn(pass_on(errors));
-    let status = match running.wait().await {
+    let last_line = tokio::spawn(pass_on(running.child.stderr.take().expect("it is piped")));
+    let status = running.wait().await;
+    let said =
+        tokio::time::timeout(LAST_WORDS, last_line).await.ok().and_then(Result::ok).unwrap_or_default();
+    let status = match status {
         Ok(status) if status.success() => return Verdict::Ack,
         Ok(status) => status,
         Err(error) => return Verdict::Backout(error.to_string()),
     };
-    let said =
-        tokio::time::timeout(LAST_WORDS, last_line).await.ok().and_then(Result::ok).unwrap_or_default();
     let error = format!("{} ended with {status}. {said}", program.display()).trim_end().to_owned();
     let (deed, verdict): (_, fn(String) -> Verdict) = match status.code() {
         Some(TEMPORARY_FAILURE) => ("Retrying", Verdict::Retry),
@@ -138,9 +163,9 @@ async fn handle(job: Arc<Job>, message: Received) -> Verdict {
 
 /// Copies a program's standard error to ours, and returns its last line.
 async fn pass_on(mut errors: ChildStderr) -> String {
-    let (mut tail, mut buffer) = (Vec::new(), [0; 4096]);
+    let (mut tail, mut buffer, mut ours) = (Vec::new(), vec![0; 64 << 10], tokio::io::stderr());
     while let Ok(read @ 1..) = errors.read(&mut buffer).await {
-        _ = tokio::io::stderr().write_all(&buffer[..read]).await;
+        _ = ours.write_all(&buffer[..read]).await.and(ours.flush().await);
         tail.extend_from_slice(&buffer[..read]);
         tail.drain(..tail.len().saturating_sub(MAX_ERROR / 2));
     }

@@ -6,10 +6,10 @@ use super::channels::check_complete;
 use super::state::{Object, Status as Standing};
 use super::{Engine, in_mqsc};
 use crate::journal::{Id, Record};
-use crate::objects::{Attribute, Attributes, Kind, Namespace, Role, Status, Type, Value};
+use crate::objects::{Attribute, Attributes, BASE_TOPIC, Kind, Namespace, Role, Status, Type, Value};
 
 /// The most objects of one queue manager, temporary queues included.
-const MAX_OBJECTS: usize = 100_000;
+const MAX_OBJECTS: usize = 1_000_000;
 
 /// What DEFINE does with a name that is taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -86,6 +86,9 @@ impl Engine {
             Status::Producers => activity.map_or(0, |activity| activity.producing_handles),
             Status::Expired => tally.expired,
             Status::Connections => self.connections.len() as u64,
+            Status::Workers => self.trigger_counts(object.id).0,
+            Status::WaitingTriggers => self.trigger_counts(object.id).1,
+            Status::Triggering => return Value::Text(self.explain_trigger(object).0),
             Status::Sessions => self.state.sessions.all.len() as u64,
             Status::Version => return Value::Text(env!("CARGO_PKG_VERSION").to_owned()),
         })
@@ -121,10 +124,17 @@ impl Engine {
                 self.check_room_for_object()?;
                 let id = self.state.take_ids(1);
                 let object = Object::new(id, *kind, name.clone(), attributes, None);
-                check_definition(&object)?;
-                self.store_object(object);
-                self.review_channels_after(id);
-                Ok(self.notes_on(id, &definition.attributes))
+                let mut notes = match kind {
+                    Kind::Subscription if !is_pattern(&object) => self.begin_subscription(object, false)?,
+                    _ => {
+                        self.check_definition(&object, None)?;
+                        self.store_object(object);
+                        Vec::new()
+                    }
+                };
+                self.review_after(id);
+                notes.extend(self.notes_on(id, &definition.attributes));
+                Ok(notes)
             }
         }
     }
@@ -132,6 +142,11 @@ impl Engine {
     /// The messages on a local queue. Other objects have none.
     pub fn depth(&self, object: &Object) -> u64 {
         if object.kind == Kind::LocalQueue { self.state.queue(object.id).depth } else { 0 }
+    }
+
+    #[cfg(test)]
+    pub fn depths(&self, queue: &Object) -> keelmq_protocol::Depths {
+        self.state.queue(queue.id).depths()
     }
 
     /// Returns notes.
@@ -149,14 +164,17 @@ impl Engine {
         definition: &Definition,
     ) -> Result<Vec<String>, Refusal> {
         let old = &self.state.catalog[id];
-        let new = Object::new(id, old.kind, old.name.clone(), attributes, None);
+        let mut new = Object::new(id, old.kind, old.name.clone(), attributes, None);
         let (openers, reading) = self
             .activity
             .get(&id)
             .map_or((0, 0), |activity| (activity.openers.len(), activity.reading_handles));
-        check_definition(&new)?;
+        self.check_definition(&new, Some(old))?;
+        if new.kind == Kind::Subscription && !is_pattern(&new) {
+            self.check_changed_subscription(&mut new, old)?;
+        }
         let changes = |name| old.attributes.get(name) != new.attributes.get(name);
-        let reroutes = ["TARGET", "RNAME", "RQMNAME", "XMITQ", "USAGE"].into_iter().any(changes);
+        let reroutes = ["TARGET", "TARGTYPE", "RNAME", "RQMNAME", "XMITQ", "USAGE"].into_iter().any(changes);
         if changes("USAGE")
             && old.kind == Kind::LocalQueue
             && (self.state.queue(id).depth > 0 || self.channel_on(id).is_some())
@@ -185,15 +203,17 @@ impl Engine {
         let openers = self.activity_of(id).openers.first().copied();
         if let Some(path) = openers
             .and_then(|(connection, handle)| self.handle_of(connection, handle).ok())
+            .filter(|handle| handle.route.topic.is_none())
             .map(|handle| handle.route.path)
         {
             self.serve_all_readers(path.queue);
         }
-        self.review_channels_after(id);
+        self.review_after(id);
         Ok(self.notes_on(id, &definition.attributes))
     }
 
-    fn review_channels_after(&mut self, changed: Id) {
+    fn review_after(&mut self, changed: Id) {
+        self.triggers.stalled.iter().for_each(|queue| self.state.touch(*queue));
         let object = &self.state.catalog[changed];
         if object.rules.transmits
             || matches!(object.kind.namespace(), Namespace::Channel | Namespace::QueueManager)
@@ -204,6 +224,15 @@ impl Engine {
 
     pub fn delete(&mut self, kind: Kind, name: &str, purge: bool) -> Result<(), Refusal> {
         let object = self.find_idle(kind, name)?;
+        if name == BASE_TOPIC && kind == Kind::Topic {
+            return Err(Refusal::new(
+                Reason::OBJECT_IN_USE,
+                format!("Every topic inherits from {object}, so it can only be altered."),
+            ));
+        }
+        if kind == Kind::Subscription {
+            return self.end_subscription(object.id);
+        }
         let depth = self.depth(object);
         if depth > 0 && !purge {
             let text =
@@ -236,7 +265,7 @@ impl Engine {
         Ok(depth)
     }
 
-    fn find_idle(&self, kind: Kind, name: &str) -> Result<&Object, Refusal> {
+    pub(super) fn find_idle(&self, kind: Kind, name: &str) -> Result<&Object, Refusal> {
         let object = self.find_as(kind, name)?;
         let openers = self.activity.get(&object.id).map_or(0, |activity| activity.openers.len());
         let queue = (kind == Kind::LocalQueue).then(|| self.state.queue(object.id));
@@ -251,6 +280,18 @@ impl Engine {
             _ => return Ok(object),
         };
         Err(Refusal::new(Reason::OBJECT_IN_USE, format!("{object} {why}.")))
+    }
+
+    fn check_definition(&self, new: &Object, old: Option<&Object>) -> Result<(), Refusal> {
+        match new.kind {
+            _ if is_pattern(new) && new.attributes.text("TOPICSTR").is_empty() => Ok(()),
+            _ if is_pattern(new) => Err(Refusal::new(
+                Reason::TOPIC_STRING_ERROR,
+                format!("{new} is only a pattern, and takes no TOPICSTR."),
+            )),
+            Kind::Topic => self.check_topic_object(new, old),
+            _ => check_complete(new),
+        }
     }
 
     pub(super) fn store_object(&mut self, object: Object) {
@@ -291,7 +332,11 @@ impl Engine {
                         in_mqsc(queue)
                     ))
                 }
-                (Type::QueueName, Value::Text(queue)) if !queue.is_empty() => {
+                (Type::QueueName, Value::Text(queue))
+                    if !queue.is_empty()
+                        && object.attributes.text("TARGTYPE") != "TOPIC"
+                        && object.attributes.text("DESTQMGR").is_empty() =>
+                {
                     let missing = self.state.catalog.find(Namespace::Queue, queue).is_none();
                     missing
                         .then(|| format!("{name}({}) names a queue that does not exist yet.", in_mqsc(queue)))
@@ -310,6 +355,6 @@ impl Engine {
 }
 
 /// A supplied object is only a pattern, and may lack anything.
-fn check_definition(object: &Object) -> Result<(), Refusal> {
-    if object.kind.default_object() == Some(&object.name) { Ok(()) } else { check_complete(object) }
+fn is_pattern(object: &Object) -> bool {
+    object.kind.default_object() == Some(&object.name)
 }

@@ -14,6 +14,7 @@ const MAX_MEMORY: usize = 64 << 20;
 /// Slots are 32 bits wide.
 const MAX_MESSAGES: usize = 4_000_000_000;
 
+#[derive(Clone)]
 pub(super) enum Body {
     Inline(Bytes),
     /// Already kept, as chunks under this id.
@@ -23,6 +24,7 @@ pub(super) enum Body {
     },
 }
 
+#[derive(Clone)]
 pub(super) struct NewMessage {
     pub queue: Id,
     pub message_id: MessageId,
@@ -46,8 +48,8 @@ pub(super) fn too_long(object: &Object, limit: u64, length: u64, reason: Reason)
 }
 
 impl Engine {
-    /// `length` is the body's alone.
-    pub(super) fn check_queue(&self, route: &Route, length: u64, persistent: bool) -> Result<(), Refusal> {
+    /// What holds for a queue and a topic alike.
+    pub(super) fn check_way_in(&self, route: &Route, length: u64) -> Result<(), Refusal> {
         let catalog = &self.state.catalog;
         if let Some(inhibited) =
             route.path.objects().map(|object| &catalog[object]).find(|object| !object.rules.put)
@@ -56,19 +58,32 @@ impl Engine {
                 format!("{inhibited} has PUT(DISABLED). Allow puts with ALTER {inhibited} PUT(ENABLED).");
             return Err(Refusal::new(Reason::PUT_INHIBITED, text));
         }
-        let queue = &catalog[route.path.queue];
+        let qmgr = catalog.qmgr();
+        match qmgr.rules.max_length {
+            limit if length > limit => Err(too_long(qmgr, limit, length, Reason::MSG_TOO_BIG_FOR_Q_MGR)),
+            _ => Ok(()),
+        }
+    }
+
+    /// `length` is the body's alone.
+    pub(super) fn check_queue(&self, route: &Route, length: u64, persistent: bool) -> Result<(), Refusal> {
+        let queue = &self.state.catalog[route.path.queue];
+        if route.topic.is_some() {
+            let text = format!(
+                "{} stands for a topic, and only a client's put can publish. Name a queue.",
+                self.state.catalog[route.path.first()]
+            );
+            return Err(Refusal::new(Reason::OBJECT_TYPE_ERROR, text));
+        }
+        if length > queue.rules.max_length {
+            return Err(too_long(queue, queue.rules.max_length, length, Reason::MSG_TOO_BIG_FOR_Q));
+        }
+        self.check_way_in(route, length)?;
         if queue.rules.transmits && route.onward.is_none() {
             let text = format!(
                 "{queue} is a transmission queue, and the message names no queue beyond it. Put to a QREMOTE, or to QUEUE@QMGR."
             );
             return Err(Refusal::new(Reason::XQH_ERROR, text));
-        }
-        for (object, reason) in
-            [(queue, Reason::MSG_TOO_BIG_FOR_Q), (catalog.qmgr(), Reason::MSG_TOO_BIG_FOR_Q_MGR)]
-        {
-            if length > object.rules.max_length {
-                return Err(too_long(object, object.rules.max_length, length, reason));
-            }
         }
         if persistent && queue.rules.temporary {
             let text = format!(
@@ -76,7 +91,13 @@ impl Engine {
             );
             return Err(Refusal::new(Reason::PERSISTENT_NOT_ALLOWED, text));
         }
-        let depth = self.state.queue(queue.id).depth;
+        self.check_room(queue.id, 0, length)
+    }
+
+    /// Whether a message fits behind so many others of its length that are not yet stored.
+    pub(super) fn check_room(&self, queue: Id, earlier: u64, length: u64) -> Result<(), Refusal> {
+        let queue = &self.state.catalog[queue];
+        let depth = self.state.queue(queue.id).depth + earlier;
         if depth >= queue.rules.max_depth {
             let text = format!(
                 "{queue} holds {depth} messages, and has MAXDEPTH({}). Try again later, add consumers, or raise it with ALTER {queue} MAXDEPTH(n).",
@@ -84,7 +105,8 @@ impl Engine {
             );
             return Err(Refusal::new(Reason::Q_FULL, text));
         }
-        let (bytes, limit) = (self.state.queue(queue.id).bytes, queue.rules.max_queue_size);
+        let (bytes, limit) =
+            (self.state.queue(queue.id).bytes + earlier * length, queue.rules.max_queue_size);
         if limit > 0 && depth > 0 && bytes + length > limit {
             let text = format!(
                 "{queue} holds {bytes} bytes, and has MAXFSIZE({}), in MB. Try again later, or raise it with ALTER {queue} MAXFSIZE(n).",
@@ -128,13 +150,10 @@ impl Engine {
         Err(Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text))
     }
 
-    pub(super) fn place_on(&self, queue: Id, priority: u8, sequence: u64, is_keyed: bool) -> Place {
+    pub(super) fn place_on(&self, queue: Id, priority: u8, sequence: u64, keeps_key_order: bool) -> Place {
         let rules = self.state.catalog[queue].rules;
-        // A channel sends in the order of places, which must keep that of a key.
-        Place::new(
-            if rules.fifo || (is_keyed && rules.transmits) { rules.default_priority } else { priority },
-            sequence,
-        )
+        // Channels and replays go in the order of places, which must then keep that of a key.
+        Place::new(if rules.fifo || keeps_key_order { rules.default_priority } else { priority }, sequence)
     }
 
     pub(super) fn store_message(&mut self, new: NewMessage) -> Id {
@@ -150,15 +169,16 @@ impl Engine {
             body,
             unit,
         } = new;
-        let (id, body, chunked_length) = match body {
-            Body::Inline(body) => (self.state.take_ids(1), body, None),
-            Body::Chunked { id, length } => (id, Bytes::new(), Some(length)),
+        let id = self.state.take_ids(1);
+        let (body, chunked) = match body {
+            Body::Inline(body) => (body, None),
+            Body::Chunked { id, length } => (Bytes::new(), Some((id, length))),
         };
         let (standing, sequence) = match unit {
             Some((unit, ordinal)) => (Standing::PutIn(unit), ordinal.into()),
             None => (Standing::Queued, self.state.take_ids(1).0),
         };
-        let place = self.place_on(queue, priority, sequence, envelope.key.is_some());
+        let place = self.place_on(queue, priority, sequence, envelope.key.is_some() && header.is_some());
         let state = MessageState {
             id,
             queue,
@@ -169,17 +189,29 @@ impl Engine {
             standing,
             counts: Counts { backouts: 0, history: History { due, ..History::default() } },
             expires_at,
-            chunked_length,
+            chunked,
             header,
         };
-        let may_report = envelope.reports.any() && unit.is_none();
-        self.in_one_step(may_report, |engine| {
+        let may_follow = unit.is_none()
+            && (envelope.reports.any()
+                || matches!(state.header, Some(Header::Dead(_) | Header::Retained(_))));
+        self.in_one_step(may_follow, |engine| {
             engine.keep(Record::Message { state, envelope }, body, persistent);
-            if may_report {
+            if may_follow {
                 engine.report_arrival(id);
+                engine.follow_header(id);
             }
         });
         id
+    }
+
+    /// What a message's header calls for once it is on its queue for good.
+    pub(super) fn follow_header(&mut self, message: Id) {
+        let Some(slot) = self.state.messages.find(message) else { return };
+        match self.state.messages.headers.get(&slot) {
+            Some(Header::Retained(topic)) => _ = self.retire_retained(&topic.clone(), 1),
+            _ => self.note_death(slot),
+        }
     }
 
     fn fits_in_memory(&self, length: usize) -> bool {

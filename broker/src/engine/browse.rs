@@ -13,7 +13,8 @@ const PAGE_BYTES: u64 = 4 << 20;
 
 impl Engine {
     pub(super) fn count(&mut self, connection: ConnectionId, handle: u32) -> Result<Depths, Refusal> {
-        let queue = self.handle_of(connection, handle)?.route.path.queue;
+        let route = &self.handle_of(connection, handle)?.route;
+        let (queue, None) = (route.path.queue, &route.topic) else { return Ok(Depths::default()) };
         self.depends_on = self.state.queue(queue).changed_at;
         Ok(self.state.queue(queue).depths())
     }

@@ -181,8 +181,8 @@ impl Engine {
         (seconds > 0).then(|| Duration::from_secs(seconds.into()))
     }
 
-    /// Lets every channel do what it can. Call it after a batch of requests, so that their puts share batches.
-    pub fn run_channels(&mut self) {
+    /// Lets every channel do what it can.
+    pub(super) fn run_channels(&mut self) {
         loop {
             while let Some(queue) = self.channels.fed.pop_first() {
                 let senders =
@@ -369,15 +369,25 @@ impl Engine {
     fn set_obstacle(&mut self, line: &mut Line, obstacle: Option<Obstacle>) {
         if line.obstacle != obstacle {
             obstacle.iter().for_each(|obstacle| self.note_error(line.link, &obstacle.refusal));
+            self.note_if_stuck(line.channel, line.obstacle.as_ref(), obstacle.as_ref());
             line.obstacle.clone_from(&obstacle);
             self.say(line, ChannelFrame::Obstructed { obstacle });
         }
     }
 
     fn hear_obstacle(&mut self, line: &mut Line, obstacle: Option<Obstacle>) {
-        line.their_obstacle =
+        let obstacle =
             obstacle.map(|Obstacle { paused, refusal }| Obstacle { paused, refusal: refusal.tamed() });
+        self.note_if_stuck(line.channel, line.their_obstacle.as_ref(), obstacle.as_ref());
+        line.their_obstacle = obstacle;
         line.their_obstacle.iter().for_each(|obstacle| self.note_error(line.link, &obstacle.refusal));
+    }
+
+    /// A message that has no way out stops the channel, as far as its users can tell.
+    fn note_if_stuck(&mut self, channel: Id, old: Option<&Obstacle>, new: Option<&Obstacle>) {
+        if let Some(new) = new.filter(|new| !new.paused && old.is_none_or(|old| old.paused)) {
+            self.note_channel_stopped(channel, &new.refusal.text);
+        }
     }
 
     fn run(&mut self, link: Id) -> &mut Run {

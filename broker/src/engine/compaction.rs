@@ -36,7 +36,7 @@ impl Subject {
         match record {
             Record::Define { object, .. } => Some(Self::Object(*object)),
             Record::Message { state, .. } => Some(Self::Message(state.id)),
-            Record::Chunk { message, index } => Some(Self::Chunk(*message, *index)),
+            Record::Chunk { body, index } => Some(Self::Chunk(*body, *index)),
             Record::Link { link, .. } => Some(Self::Link(*link)),
             Record::Session { session, .. } => Some(Self::Session(*session)),
             Record::Claim { id, .. } => Some(Self::Claim(*id)),
@@ -138,7 +138,7 @@ impl State {
             Subject::Prepared(id) => self.prepared.get(&id)?.1,
             Subject::Claim(id) => self.claims.all.get(&id)?.1,
             Subject::Message(id) => self.messages[self.messages.find(id)?].home.extent(),
-            Subject::Chunk(id, index) => match self.long_bodies.get(&id)?.chunks.get(&index)? {
+            Subject::Chunk(id, index) => match self.bodies.get(&id)?.chunks.get(&index)? {
                 Chunk::Logged(extent) => Some(*extent),
                 Chunk::Memory(_) => None,
             },
@@ -186,7 +186,7 @@ impl State {
             },
             counts: messages.counts(slot),
             expires_at: messages.expiry_times.get(&slot).copied(),
-            chunked_length: self.long_bodies.get(&entry.id).and_then(|body| body.length),
+            chunked: messages.bodies.get(&slot).map(|body| (*body, self.bodies[body].length)),
             header: messages.headers.get(&slot).cloned(),
         }
     }

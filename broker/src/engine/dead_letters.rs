@@ -88,10 +88,11 @@ impl Engine {
             Some((held_on, _, sequence)) if held_on == queue && header.is_none() => sequence,
             _ => self.state.take_ids(1).0,
         };
-        let place = self.place_on(queue, priority, sequence, is_keyed);
+        let place = self.place_on(queue, priority, sequence, is_keyed && header.is_some());
         self.in_one_step(self.state.messages.report_requests.contains_key(&slot), |engine| {
             engine.record(Record::Move { message, queue, place, header, counts }, persistent);
             engine.report_arrival(message);
+            engine.follow_header(message);
         });
     }
 
@@ -148,12 +149,18 @@ impl Engine {
             }
         };
         let route = self.resolve(address, administers)?;
-        if route.path.queue != queue || route.onward.is_some() {
-            self.check_queue(&route, self.state.body_length(slot).into(), persistent)?;
+        // The messages that wait for it could fill its queue, and none of them can leave before it.
+        let has_its_place = (route.path.queue == queue && route.onward.is_none())
+            || self.state.turn_of(slot).is_some_and(|(held_on, ..)| held_on == route.path.queue);
+        match self.check_queue(&route, self.state.body_length(slot).into(), persistent) {
+            Err(full)
+                if has_its_place && matches!(full.reason, Reason::Q_FULL | Reason::Q_SPACE_NOT_AVAILABLE) => {
+            }
+            checked => checked?,
         }
         self.check_disk(persistent, 0)?;
         if !dry_run {
-            let Route { path, onward } = route;
+            let Route { path, onward, .. } = route;
             self.move_message(
                 slot,
                 path.queue,

@@ -19,6 +19,8 @@ impl Engine {
     /// Aliases of one queue share its ids, and they outlive its messages and its definition.
     pub(super) fn dedup_key(&self, route: &Route, id: &str) -> Arc<str> {
         match &route.onward {
+            // No queue's name starts with a quote, and the quotes keep the topic apart from the id.
+            _ if let Some(topic) = &route.topic => format!("{topic:?} {id}").into(),
             Some(address) => format!("{address} {id}").into(),
             None => format!("{} {id}", self.state.catalog[route.path.queue].name).into(),
         }
@@ -28,7 +30,7 @@ impl Engine {
     pub(super) fn original_of(&self, key: &str, unit: Option<Id>) -> Result<Option<MessageId>, Refusal> {
         match self.state.claims.find(key) {
             Some(claim) if claim.unit.is_some() && claim.unit != unit => {
-                let id = key.split_once(' ').map_or(key, |(_, id)| id);
+                let id = key.rsplit_once("\" ").or(key.split_once(' ')).map_or(key, |(_, id)| id);
                 let text = format!(
                     "A unit of work that is still open has used the deduplication id {}. Try again once it has ended.",
                     Quoted(id)
@@ -50,13 +52,16 @@ impl Engine {
     pub(super) fn claim(
         &mut self,
         key: Arc<str>,
-        queue: Id,
+        route: &Route,
         message_id: MessageId,
         unit: Option<Id>,
         persistent: bool,
     ) {
-        let until =
-            self.now.wall.saturating_add(self.state.catalog[queue].attributes.number("DEDUPINT") * 1000);
+        let window = match &route.topic {
+            Some(topic) => self.lineage(topic).number("DEDUPINT"),
+            None => self.state.catalog[route.path.queue].attributes.number("DEDUPINT"),
+        };
+        let until = self.now.wall.saturating_add(window * 1000);
         let id = self.state.take_ids(1);
         self.record(Record::Claim { id, claim: Claim { key, message_id, until, unit } }, persistent);
     }

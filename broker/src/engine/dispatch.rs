@@ -144,7 +144,11 @@ impl Engine {
         let queue = self.state.queue_of(slot).id;
         let lease = Some(self.state.catalog[queue].rules.lease).filter(|length| !length.is_zero());
         let lease = lease.map(|length| Lease { length, until: self.now.uptime + length });
-        self.hold(call.connection, delivery, Held { message, reader: call.number, was_asked_for, lease });
+        self.hold(
+            call.connection,
+            delivery,
+            Held { message, reader: call.number, was_asked_for, since: self.now.uptime, lease },
+        );
         self.note_delivery(queue);
         let lease_ms = lease.map(|lease| lease.length.as_millis() as u64);
 

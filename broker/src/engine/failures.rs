@@ -10,7 +10,7 @@ use keelmq_protocol::limits::MAX_ERROR;
 use keelmq_protocol::{Address, Backoff, Reason, Refusal, one_line};
 
 use super::Engine;
-use super::state::{Slot, Status};
+use super::state::Slot;
 use crate::journal::{Backout, Counts, Death, Header, Id, Record, Verdict};
 
 /// With BOTHRESH(0), a message that has been backed out so often waits before each further delivery.
@@ -19,16 +19,9 @@ const FIRST_SLOWING: Duration = Duration::from_millis(100);
 /// The most backout queues that a message passes through.
 const MAX_TRAIL: usize = 8;
 const UNPARK_EVERY: Duration = Duration::from_secs(1);
-/// One round tries so many parked messages. A failure counts for more, since the next is likely to fail too.
+/// One round moves so many parked messages, and gives a queue up after so many that stay.
 const UNPARK_BUDGET: u32 = 1024;
-const UNPARK_FAILURE: u32 = 16;
-
-/// When the parked messages are next tried, and the one that was tried last.
-#[derive(Debug, Default)]
-pub(super) struct Unparking {
-    pub next: Duration,
-    after: u64,
-}
+const UNPARK_FAILURES: u32 = 4;
 
 fn with_error(mut counts: Counts, error: Option<&str>) -> Counts {
     if let Some(error) = error {
@@ -110,6 +103,9 @@ impl Engine {
     }
 
     pub(super) fn reject(&mut self, slot: Slot, error: &str) {
+        if self.note_worker_failure(slot, error) {
+            return;
+        }
         self.condemn(slot, with_error(self.state.messages.counts(slot), Some(error)), Reason::REJECTED);
     }
 
@@ -138,7 +134,7 @@ impl Engine {
     /// The error says why neither the backout queue nor the dead-letter queue takes it.
     fn move_out(&mut self, slot: Slot, mut counts: Counts, verdict: Verdict) -> Result<(), String> {
         let (entry, queue) = (&self.state.messages[slot], &self.state.catalog[self.state.queue_of(slot).id]);
-        let (id, from, reason) = (entry.message_id, queue.id, Reason(verdict.reason));
+        let (from, reason) = (queue.id, Reason(verdict.reason));
         let mut backout = self.earlier_backout(slot).cloned().unwrap_or_default();
         backout.trail.push(from);
         let to = self.way_out(slot, &backout.trail)?;
@@ -172,10 +168,8 @@ impl Engine {
             (counts.backouts, counts.history.retries, None);
         let death =
             Death { backout: Some(backout), ..self.death(queue, &Refusal::new(reason, &text), &intended) };
-        let line = format!("Message {id} was moved to {}. {text}", self.state.catalog[to]);
         self.move_message(slot, to, Some(Header::Dead(Arc::new(death))), counts);
         self.activity_of(from).tally.backed_out += 1;
-        self.warn_about(from, || line);
         Ok(())
     }
 
@@ -200,31 +194,28 @@ impl Engine {
         })
     }
 
-    /// Gives some of the parked messages another chance, each in its turn.
+    /// Gives each queue's parked messages another chance, oldest first.
     pub(super) fn unpark(&mut self) {
-        if self.state.parked.is_empty() || self.now.uptime < self.unparking.next {
+        if self.state.parked.is_empty() || self.now.uptime < self.next_unparking {
             return;
         }
-        let mut spent = 0;
-        self.unparking.next = self.now.uptime + UNPARK_EVERY;
-        while spent < UNPARK_BUDGET {
-            let Some(&message) = self.state.parked.range(Id(self.unparking.after + 1)..).next() else {
-                return self.unparking.after = 0;
-            };
-            self.unparking.after = message.0;
-            let slot = self
-                .state
-                .messages
-                .find(message)
-                .filter(|slot| self.state.messages[*slot].status == Status::Parked)
-                .expect("it is listed");
+        let (mut from, mut moved, mut failures) = ((0, Id(0)), 0, 0);
+        while let Some(&(queue, message)) = self.state.parked.range(from..).next() {
+            let slot = self.state.messages.find(message).expect("it is listed");
             let verdict = self.state.messages.verdict(slot).expect("it is parked");
-            spent += if self.move_out(slot, self.state.messages.counts(slot), verdict).is_ok() {
-                1
+            let stays = self.move_out(slot, self.state.messages.counts(slot), verdict).is_err();
+            (moved, failures) =
+                (moved + u32::from(!stays), if queue == from.0 { failures } else { 0 } + u32::from(stays));
+            if moved == UNPARK_BUDGET {
+                return;
+            }
+            (from, failures) = if failures < UNPARK_FAILURES {
+                ((queue, Id(message.0 + 1)), failures)
             } else {
-                UNPARK_FAILURE
+                ((queue + 1, Id(0)), 0)
             };
         }
+        self.next_unparking = self.now.uptime + UNPARK_EVERY;
     }
 
     /// A queue gets one such line a second, so that a run of poison cannot flood the log.

@@ -39,6 +39,8 @@ pub(super) struct Tally {
     pub slowed: u64,
     pub lapsed: u64,
     pub shed: u64,
+    /// Of a subscription.
+    pub copies: u64,
 }
 
 /// Who uses an object. None of it survives a restart.
@@ -53,6 +55,7 @@ pub(super) struct Activity {
     /// By seniority, which picks the one that an exclusive queue serves.
     pub consumers: BTreeMap<u64, Call>,
     pub pace: Pace,
+    pub alarms: super::events::Alarms,
     pub tally: Tally,
     /// No warning about it is logged before this time.
     pub quiet_until: Duration,
@@ -70,22 +73,7 @@ impl Engine {
         producer: bool,
         last_stored: u64,
     ) -> Result<Response, Refusal> {
-        let (handles, limit) =
-            (&self.connections[&connection].handles, self.state.catalog.qmgr().rules.max_handles);
-        if handles.contains_key(&handle) {
-            return Err(Refusal::new(
-                Reason::HOBJ_ERROR,
-                format!("Handle {handle} is open already. Choose another number."),
-            ));
-        }
-        if handles.len() as u64 >= limit {
-            let text = format!(
-                "This connection has {} queues open, and the queue manager has MAXHANDS({limit}). \
-                 Close some, or raise it with ALTER QMGR MAXHANDS(n).",
-                handles.len()
-            );
-            return Err(Refusal::new(Reason::HANDLE_NOT_AVAILABLE, text));
-        }
+        self.check_new_handle(connection, handle)?;
         let model = self
             .state
             .catalog
@@ -107,20 +95,59 @@ impl Engine {
         };
         let path = route.path;
         let owns_queue = from_model && self.state.catalog[path.queue].rules.temporary;
-        let opened = Handle {
-            route,
-            owns_queue,
-            produces: producer,
-            reads: false,
-            last_stored,
-            readers: BTreeSet::new(),
-        };
-        self.connection(connection).handles.insert(handle, Ok(opened));
-        path.objects().for_each(|object| _ = self.activity_of(object).openers.insert((connection, handle)));
-        self.activity_of(path.queue).producing_handles += u64::from(producer);
-        self.depends_on = self.state.catalog.changed_at;
+        self.add_handle(connection, handle, route, owns_queue, producer, last_stored);
         let name = if from_model { &self.state.catalog[path.queue].name } else { &address.queue }.clone();
         Ok(Response::Opened { name, owns_queue })
+    }
+
+    pub(super) fn open_topic(
+        &mut self,
+        connection: ConnectionId,
+        handle: u32,
+        topic: &str,
+        last_stored: u64,
+    ) -> Result<Response, Refusal> {
+        self.check_new_handle(connection, handle)?;
+        self.add_handle(connection, handle, self.route_to_topic(topic)?, false, false, last_stored);
+        Ok(Response::Opened { name: topic.to_owned(), owns_queue: false })
+    }
+
+    pub(super) fn check_new_handle(&self, connection: ConnectionId, handle: u32) -> Result<(), Refusal> {
+        let (handles, limit) =
+            (&self.connections[&connection].handles, self.state.catalog.qmgr().rules.max_handles);
+        if handles.contains_key(&handle) {
+            return Err(Refusal::new(
+                Reason::HOBJ_ERROR,
+                format!("Handle {handle} is open already. Choose another number."),
+            ));
+        }
+        if handles.len() as u64 >= limit {
+            let text = format!(
+                "This connection has {} queues open, and the queue manager has MAXHANDS({limit}). \
+                 Close some, or raise it with ALTER QMGR MAXHANDS(n).",
+                handles.len()
+            );
+            return Err(Refusal::new(Reason::HANDLE_NOT_AVAILABLE, text));
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_handle(
+        &mut self,
+        connection: ConnectionId,
+        handle: u32,
+        route: Route,
+        owns_queue: bool,
+        produces: bool,
+        last_stored: u64,
+    ) {
+        let path = route.path;
+        let opened =
+            Handle { route, owns_queue, produces, reads: false, last_stored, readers: BTreeSet::new() };
+        self.connection(connection).handles.insert(handle, Ok(opened));
+        path.objects().for_each(|object| _ = self.activity_of(object).openers.insert((connection, handle)));
+        self.activity_of(path.queue).producing_handles += u64::from(produces);
+        self.depends_on = self.state.catalog.changed_at;
     }
 
     /// An `Open` with no number gets no answer, so each use of its handle gives the cause.
@@ -143,7 +170,8 @@ impl Engine {
                 self.state.catalog[path.queue]
             );
             self.break_handles_of(path.queue, &Refusal::new(Reason::Q_DELETED, text));
-            self.remove_object(path.queue);
+            // With it goes the subscription that it served, if any.
+            path.objects().for_each(|object| self.remove_object(object));
         }
         Ok(())
     }
@@ -172,10 +200,12 @@ impl Engine {
         let activity = self.activity_of(broken.route.path.queue);
         activity.producing_handles -= u64::from(broken.produces);
         activity.reading_handles -= u64::from(broken.reads);
+        self.state.touch(broken.route.path.queue);
         Some(broken)
     }
 
     pub(super) fn remove_object(&mut self, object: Id) {
+        self.forget_triggers(object);
         self.activity.remove(&object);
         self.record(Record::Delete { object }, self.state.catalog[object].logged.is_some());
     }
@@ -195,7 +225,13 @@ impl Engine {
 
     /// The path of a handle whose messages may be got now.
     pub(super) fn readable_path(&mut self, connection: ConnectionId, handle: u32) -> Result<Path, Refusal> {
-        let Route { path, onward } = self.handle_of(connection, handle)?.route.clone();
+        let Route { path, onward, topic } = self.handle_of(connection, handle)?.route.clone();
+        if topic.is_some() {
+            return Err(Refusal::new(
+                Reason::OPTION_NOT_VALID_FOR_TYPE,
+                "A topic holds no messages. Subscribe to it.",
+            ));
+        }
         if let Some(address) = onward {
             let text = format!(
                 "The queue is {address}, on another queue manager, and takes only puts from here. Connect there to get."
@@ -244,12 +280,16 @@ impl Engine {
             return Err(Refusal::new(Reason::OBJECT_ALREADY_EXISTS, text));
         }
         self.check_room_for_object()?;
+        Ok(Route::to(self.store_from_model(model, name, None)))
+    }
+
+    pub(super) fn store_from_model(&mut self, model: Id, name: String, deftype: Option<&str>) -> Id {
+        let (id, mut attributes) = (self.state.take_ids(1), Attributes::defaults(Kind::LocalQueue));
         let model = &self.state.catalog[model].attributes;
-        let mut attributes = Attributes::defaults(Kind::LocalQueue);
         attributes.adopt(Kind::LocalQueue, model);
-        attributes.set("DEFTYPE", Value::Text(model.text("DEFTYPE").to_owned()));
+        attributes.set("DEFTYPE", Value::Text(deftype.unwrap_or(model.text("DEFTYPE")).to_owned()));
         self.store_object(Object::new(id, Kind::LocalQueue, name, attributes, None));
-        Ok(Route { path: Path::to(id), onward: None })
+        id
     }
 }
 

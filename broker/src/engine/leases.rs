@@ -18,6 +18,7 @@ pub(super) struct Held {
     pub reader: u64,
     /// Whether a handler asked for this very message, so that it lies in no buffer.
     pub was_asked_for: bool,
+    pub since: Duration,
     pub lease: Option<Lease>,
 }
 

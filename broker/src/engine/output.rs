@@ -104,7 +104,7 @@ impl Outgoing {
         let (destination, dead_letter) = match &self.header {
             Some(Header::Transit(transit)) => (Some(Arc::clone(&transit.destination)), None),
             Some(Header::Dead(death)) => (None, Some(Box::new(death.to_dead_letter()))),
-            None => (None, None),
+            _ => (None, None),
         };
         let stamp = Stamp {
             id: self.message_id,
@@ -115,6 +115,7 @@ impl Outgoing {
             last_error: self.counts.history.last_error.clone(),
             due_at: self.counts.history.due,
             feedback: envelope.feedback,
+            publication: envelope.publication.take(),
             put_time: envelope.put_time,
             expires_at: self.expires_at,
             user: Arc::clone(&envelope.user),
@@ -165,8 +166,7 @@ impl Engine {
         let has_body = !matches!(purpose, Purpose::Browse { bodies: false, .. });
         let chunks = self
             .state
-            .long_bodies
-            .get(&entry.id)
+            .chunked_body(slot)
             .filter(|_| has_body)
             .into_iter()
             .flat_map(|body| body.chunks.values());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelmq_protocol::{Reason, Refusal};
+use keelmq_protocol::{Depths, Reason, Refusal};
 
 use super::Engine;
 use crate::journal::Id;
@@ -11,6 +11,7 @@ use crate::journal::Id;
 const BURST: Duration = Duration::from_millis(20);
 /// The time between deliveries is a mean over about so many.
 const SAMPLES: f64 = 100.0;
+const ENOUGH_SAMPLES: f64 = 10.0;
 
 #[derive(Debug, Default)]
 pub(super) struct Pace {
@@ -20,7 +21,10 @@ pub(super) struct Pace {
     /// Since when messages have been ready and none has gone.
     waiting_since: Option<Duration>,
     seconds_per_delivery: f64,
+    /// Of the present backlog.
     samples: f64,
+    /// From a delivery to its end. It predicts a backlog's pace before that can be measured.
+    seconds_held: f64,
     /// Admitted puts a second, by priority, as of `arrivals_at`.
     arrivals: [f64; 10],
     arrivals_at: Duration,
@@ -76,6 +80,13 @@ impl Engine {
         }
     }
 
+    pub(super) fn note_settled(&mut self, queue: Id, held_for: Duration) {
+        if !self.state.catalog[queue].rules.max_wait.is_zero() {
+            let mean = &mut self.activity_of(queue).pace.seconds_held;
+            *mean += (held_for.as_secs_f64() - *mean) / if *mean == 0.0 { 1.0 } else { ENOUGH_SAMPLES };
+        }
+    }
+
     /// For a delivery that no handler saw.
     pub(super) fn refund_token(&mut self, queue: Id) {
         if let Some(interval) = self.token_interval(queue) {
@@ -92,8 +103,10 @@ impl Engine {
         }
         let (rank, target) =
             (if rules.fifo { rules.default_priority } else { priority }, rules.max_wait.as_secs_f64());
-        let (ahead, any_ready) =
-            (self.state.queue(queue).ready_from(rank), self.state.queue(queue).ready_from(0) > 0);
+        let Depths { ready, held, blocked, .. } = self.state.queue(queue).depths();
+        // With nothing ready the consumers keep up, and what waits behind a stuck key is ahead of nobody.
+        let (any_ready, ahead) =
+            (ready > 0, self.state.queue(queue).ready_from(rank) + if ready > 0 { blocked } else { 0 });
         let capped = self.token_interval(queue).unwrap_or_default().as_secs_f64();
         let pace = &mut self.activity_of(queue).pace;
         let horizon = (target / 2.0).clamp(0.5, 10.0);
@@ -101,11 +114,18 @@ impl Engine {
             / horizon)
             .exp();
         pace.arrivals.iter_mut().for_each(|rate| *rate *= decay);
-        pace.waiting_since.take_if(|_| !any_ready);
+        if !any_ready {
+            (pace.waiting_since, pace.samples) = (None, 0.0);
+        }
         let stalled = now.saturating_sub(*pace.waiting_since.get_or_insert(now)).as_secs_f64();
 
         // Later puts of higher priority will pass it, and take their share of the consumers' time.
-        let each = pace.seconds_per_delivery.max(capped);
+        let measured = if pace.samples < ENOUGH_SAMPLES {
+            pace.seconds_held / held.max(1) as f64
+        } else {
+            pace.seconds_per_delivery
+        };
+        let each = measured.max(capped);
         let share = (1.0 - each * pace.arrivals[usize::from(rank) + 1..].iter().sum::<f64>()).max(0.01);
         let predicted = (ahead as f64 * each / share).max(stalled);
         if priority >= rules.shed_below || predicted <= target {

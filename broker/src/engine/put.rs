@@ -4,13 +4,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use keelmq_protocol::{
-    Descriptor, MessageId, Persistence, PutOptions, PutTarget, Reason, Refusal, Request, Response,
+    Descriptor, MessageId, Persistence, Publication, PutOptions, PutTarget, Reason, Refusal, Request,
+    Response,
 };
 
 use super::admission::{Body, NewMessage};
+use super::connection::Connection;
 use super::routing::Route;
+use super::topics::Copy;
 use super::{Call, ConnectionId, Engine};
-use crate::journal::{Envelope, Header, Id, Record, Transit};
+use crate::journal::{Envelope, Header, Id, Origin, Record, Transit};
+use crate::objects::Kind;
 
 #[derive(Debug)]
 pub(super) struct Put {
@@ -37,7 +41,10 @@ pub(super) struct LongPut {
 struct Admitted {
     route: Route,
     persistent: bool,
+    priority: u8,
     dedup_key: Option<Arc<str>>,
+    /// Of a publication.
+    copies: Option<Vec<Copy>>,
 }
 
 enum Admission {
@@ -111,18 +118,18 @@ impl Engine {
 
     pub(super) fn continue_long_put(&mut self, connection: ConnectionId, part: Bytes) {
         let Some(mut long) = self.connection(connection).long_put.take() else { return };
-        let chunk = Record::Chunk { message: long.id, index: long.chunks };
+        let chunk = Record::Chunk { body: long.id, index: long.chunks };
         long.chunks += 1;
         long.received += part.len() as u32;
         let call = Call { connection, number: long.number };
         // The queue or the disk may have filled since the last part.
         match self.admit(call, &long.put, long.length.into(), Some(long.persistent)) {
             Err(refusal) => {
-                self.state.drop_long_body(long.id);
+                self.state.drop_body_if_unused(long.id);
                 self.answer(call, Err(refusal));
             }
             Ok(Admission::Duplicate(original)) => {
-                self.state.drop_long_body(long.id);
+                self.state.drop_body_if_unused(long.id);
                 let answer = self.answer_unstored(call, &long.put, Response::Duplicate { original });
                 self.answer(call, Ok(Some(answer)));
             }
@@ -141,7 +148,7 @@ impl Engine {
 
     pub(super) fn abandon_long_put(&mut self, connection: ConnectionId) {
         if let Some(long) = self.connection(connection).long_put.take() {
-            self.state.drop_long_body(long.id);
+            self.state.drop_body_if_unused(long.id);
         }
     }
 
@@ -185,11 +192,13 @@ impl Engine {
         put.descriptor.check()?;
         self.check_client_channel(connection, length)?;
         let is_first_check = persistent.is_none();
+        let (default_persistent, default_priority) = self.defaults_of(&route);
+        let priority = put.options.priority.unwrap_or(default_priority);
         let persistent = persistent.unwrap_or(match put.options.persistence {
             Persistence::Default => !self.state.catalog[route.path.queue].rules.temporary,
             Persistence::Persistent => true,
             Persistence::NonPersistent => false,
-            Persistence::AsQueue => self.state.catalog[route.path.first()].rules.default_persistent,
+            Persistence::AsQueue => default_persistent,
         });
         put.unit.map_or(Ok(()), |unit| self.check_room_in_unit(connection, unit))?;
         // A duplicate is one even if the queue has filled since.
@@ -202,62 +211,95 @@ impl Engine {
         if !persistent {
             self.check_not_erased(call)?;
         }
-        self.check_queue(&route, length, persistent).inspect_err(|refusal| {
-            if refusal.reason == Reason::Q_FULL {
-                self.depends_on = self.state.queue(route.path.queue).changed_at;
+        let copies = match route.topic {
+            Some(_) => Some(self.plan_publication(&route, length, persistent, put.options.retain)?),
+            None if put.options.retain => {
+                return Err(Refusal::new(
+                    Reason::OPTION_NOT_VALID_FOR_TYPE,
+                    "Only a publication can be retained, and this is a put on a queue.",
+                ));
             }
-        })?;
+            None => {
+                self.check_queue(&route, length, persistent).inspect_err(|refusal| {
+                    if refusal.reason == Reason::Q_FULL {
+                        self.depends_on = self.state.queue(route.path.queue).changed_at;
+                        self.note_full(route.path.queue);
+                    }
+                })?;
+                None
+            }
+        };
         self.check_disk(persistent, length)?;
         if is_first_check && put.options.delay_ms.is_none_or(|ms| ms == 0) {
-            self.check_wait(
-                route.path.queue,
-                put.options
-                    .priority
-                    .unwrap_or_else(|| self.state.catalog[route.path.first()].rules.default_priority),
-            )?;
+            self.check_wait(route.path.queue, priority)?;
         }
-        Ok(Admission::New(Admitted { route, persistent, dedup_key }))
+        Ok(Admission::New(Admitted { route, persistent, priority, dedup_key, copies }))
+    }
+
+    /// DEFPSIST and DEFPRTY, from the first object on the way.
+    fn defaults_of(&self, route: &Route) -> (bool, u8) {
+        let first = &self.state.catalog[route.path.first()];
+        match route.topic.as_ref().filter(|_| first.kind == Kind::Topic).map(|topic| self.lineage(topic)) {
+            Some(lineage) => (lineage.text("DEFPSIST") == "YES", lineage.number("DEFPRTY") as u8),
+            None => (first.rules.default_persistent, first.rules.default_priority),
+        }
     }
 
     fn store(&mut self, call: Call, put: Put, admitted: Admitted, body: Body) -> Response {
-        let Admitted { route: Route { path, onward }, persistent, dedup_key } = admitted;
+        let Admitted { route, persistent, priority, dedup_key, copies } = admitted;
         self.note_accepted(call, &put.target, put.unit);
-        let unit = put.unit.map(|unit| self.enlist_put(call.connection, unit, persistent));
-        let connection = &self.connections[&call.connection];
+        let Connection { session, peer, .. } = &self.connections[&call.connection];
         let may_lighten = put.options.persistence == Persistence::Default;
+        let from_now = |ms: u64| self.now.wall.saturating_add(ms.saturating_mul(1000));
         let new = NewMessage {
-            queue: path.queue,
-            message_id: MessageId::new(connection.session, call.number),
+            queue: route.path.queue,
+            message_id: MessageId::new(*session, call.number),
             persistent,
-            priority: put.options.priority.unwrap_or(self.state.catalog[path.first()].rules.default_priority),
-            expires_at: put.options.expiry_ms.map(|ms| self.now.wall.saturating_add(ms.saturating_mul(1000))),
-            due: put
-                .options
-                .delay_ms
-                .filter(|ms| *ms > 0)
-                .map(|ms| self.now.wall.saturating_add(ms.saturating_mul(1000))),
-            header: onward.map(|destination| Header::Transit(Transit { destination, hops: 0, may_lighten })),
-            envelope: Envelope::new(self.now.wall, Arc::clone(&connection.peer.user), put.descriptor),
+            priority,
+            expires_at: put.options.expiry_ms.map(from_now),
+            due: put.options.delay_ms.filter(|ms| *ms > 0).map(from_now),
+            header: route
+                .onward
+                .clone()
+                .map(|destination| Header::Transit(Transit { destination, hops: 0, may_lighten })),
+            envelope: Envelope {
+                publication: route
+                    .topic
+                    .as_ref()
+                    .map(|topic| Box::new(Publication { topic: topic.to_string(), retained: false })),
+                origin: if peer.administers { Origin::Administrator } else { Origin::Client },
+                ..Envelope::new(self.now.wall, Arc::clone(&peer.user), put.descriptor)
+            },
             body,
-            unit,
+            unit: None,
+        };
+        let unit_for = |engine: &mut Self, persistent| {
+            put.unit.map(|unit| engine.enlist_put(call.connection, unit, persistent))
         };
         let store = |engine: &mut Self| {
-            engine.in_one_step(dedup_key.is_some(), |engine| {
+            engine.in_one_step(dedup_key.is_some() || copies.is_some(), |engine| {
                 if let Some(key) = dedup_key {
-                    engine.claim(key, path.queue, new.message_id, unit.map(|(unit, _)| unit), persistent);
+                    let unit = unit_for(engine, persistent).map(|(unit, _)| unit);
+                    engine.claim(key, &route, new.message_id, unit, persistent);
                 }
-                engine.store_message(new);
+                match copies {
+                    Some(copies) => engine.store_copies(copies, new, unit_for),
+                    None => {
+                        let unit = unit_for(engine, persistent);
+                        engine.store_message(NewMessage { unit, ..new });
+                    }
+                }
             });
         };
-        if unit.is_some() {
+        if put.unit.is_some() {
             store(self)
         } else {
             self.conclude(call, store)
         }
 
         // Inside a unit of work the answer promises nothing: the commit's does.
-        let definitions = path.objects().filter_map(|object| self.state.catalog[object].logged);
-        self.depends_on = match unit {
+        let definitions = route.path.objects().filter_map(|object| self.state.catalog[object].logged);
+        self.depends_on = match put.unit {
             None if persistent => self.tail.end(),
             _ => definitions.map(|extent| extent.end()).max().unwrap_or_default(),
         };

@@ -86,6 +86,18 @@ impl Engine {
         Ok(())
     }
 
+    pub(super) fn get_this(
+        &mut self,
+        call: Call,
+        handle: u32,
+        slot: super::state::Slot,
+    ) -> Result<(), Refusal> {
+        let path = self.admit_reader(call.connection, handle)?;
+        self.add_reader(call, handle, path, Appetite::Get { selector: Selector::default(), deadline: None });
+        self.deliver(call, slot);
+        Ok(())
+    }
+
     pub(super) fn consume(
         &mut self,
         call: Call,

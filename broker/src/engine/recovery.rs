@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
-use keelmq_protocol::limits::MAX_BODY;
 use keelmq_storage::{Extent, Position, Tail};
 
 use super::output::Gate;
@@ -11,9 +10,7 @@ use super::sessions::Attendances;
 use super::state::{Chunk, Kept, Object, State};
 use super::{Engine, Now};
 use crate::journal::{Entry, Mark, Record, Steps};
-use crate::objects::{
-    Attributes, DEFAULT_CLIENT_CHANNEL, Kind, Namespace, SUPPLIED_DEAD_LETTER_QUEUE, Value,
-};
+use crate::objects::{Namespace, supplied};
 
 /// What the engine cannot find out for itself.
 pub struct Origin<'a> {
@@ -57,7 +54,7 @@ impl Recovery {
 
     /// Ends what the last run left open, and supplies the objects that are missing.
     pub fn finish(mut self, tail: Tail, origin: Origin) -> Result<Engine, String> {
-        self.settle_long_bodies()?;
+        self.settle_bodies()?;
         self.state
             .links
             .drop_undefined()
@@ -91,8 +88,12 @@ impl Recovery {
             random,
             leases: BTreeSet::new(),
             wakes: BTreeSet::new(),
-            unparking: Default::default(),
+            next_unparking: Default::default(),
             to_feed: Vec::new(),
+            triggers: Default::default(),
+            events: Default::default(),
+            command_queue_changed: true,
+            disk_space: None,
             notices: Vec::new(),
             logged_a_body: false,
             disk_full: false,
@@ -115,17 +116,9 @@ impl Recovery {
             engine.record(Record::Rollback { unit, counted: false }, true);
         }
         engine.state.became_ready.clear();
-        let patterns = Kind::ALL.map(|kind| (kind, kind.default_object().unwrap_or(&qmgr)));
-        let others = [
-            (Kind::LocalQueue, SUPPLIED_DEAD_LETTER_QUEUE),
-            (Kind::ServerConnection, DEFAULT_CLIENT_CHANNEL),
-        ];
-        for (kind, name) in patterns.into_iter().chain(others) {
+        for (kind, name, attributes) in supplied(&qmgr) {
             if engine.state.catalog.find(kind.namespace(), name).is_none() {
-                let (id, mut attributes) = (engine.state.take_ids(1), Attributes::defaults(kind));
-                if others.contains(&(kind, name)) {
-                    attributes.set("MAXMSGL", Value::Number(MAX_BODY.into()));
-                }
+                let id = engine.state.take_ids(1);
                 engine.store_object(Object::new(id, kind, name.to_owned(), attributes, None));
             }
         }
@@ -133,19 +126,20 @@ impl Recovery {
         Ok(engine)
     }
 
-    /// Drops the chunks that no message owns, and checks that the others are all there.
-    fn settle_long_bodies(&mut self) -> Result<(), String> {
-        let mut orphans = Vec::new();
-        for (message, body) in &self.state.long_bodies {
-            match body.length {
-                None => orphans.push(*message),
-                Some(length) if body.chunks.values().map(Chunk::length).sum::<u32>() == length => {}
-                Some(_) => {
-                    return Err(format!("part of the body of message number {} is missing", message.0));
-                }
-            }
+    /// Drops the bodies that no message has, and checks that the others are all there.
+    fn settle_bodies(&mut self) -> Result<(), String> {
+        self.state.drop_unused_bodies();
+        for id in self.state.bodies.keys().copied().collect::<Vec<_>>() {
+            self.state.drop_body_if_unused(id);
         }
-        orphans.into_iter().for_each(|message| self.state.drop_long_body(message));
-        Ok(())
+        match self
+            .state
+            .bodies
+            .iter()
+            .find(|(_, body)| body.chunks.values().map(Chunk::length).sum::<u32>() != body.length)
+        {
+            Some((id, _)) => Err(format!("part of body number {} is missing", id.0)),
+            None => Ok(()),
+        }
     }
 }

@@ -11,7 +11,7 @@ use super::Engine;
 use super::admission::{Body, NewMessage};
 use super::dead_letters::Fate;
 use super::state::{Slot, Status};
-use crate::journal::{Envelope, Header, Id, Transit};
+use crate::journal::{Envelope, Header, Id, Record, Transit};
 
 /// A message of the broker's own making.
 pub(super) struct Notification {
@@ -50,7 +50,7 @@ impl Engine {
         match self.state.messages.headers.get(&slot) {
             None => self.report(slot, Feedback::ARRIVED),
             Some(Header::Dead(death)) => self.report(slot, Feedback(death.reason)),
-            Some(Header::Transit(_)) => None,
+            Some(_) => None,
         }
     }
 
@@ -120,6 +120,18 @@ impl Engine {
     /// The caller has checked that the queue takes it.
     pub(super) fn store_own(&mut self, queue: Id, header: Option<Header>, notification: Notification) -> Id {
         let Notification { envelope, body, persistent, priority, .. } = notification;
+        // It tells of things that may not be durable yet.
+        self.state.hold_back(queue, self.tail.end());
+        let body = match body.len() > self.piece_length() {
+            true => {
+                let id = self.state.take_ids(1);
+                for (index, part) in (0..).zip(body.chunks(self.piece_length())) {
+                    self.keep(Record::Chunk { body: id, index }, body.slice_ref(part), persistent);
+                }
+                Body::Chunked { id, length: body.len() as u32 }
+            }
+            false => Body::Inline(body),
+        };
         let message_id = MessageId::new(SessionId(self.run_id), self.state.take_ids(1).0);
         let envelope = Envelope { put_time: self.now.wall, ..envelope };
         self.store_message(NewMessage {
@@ -131,7 +143,7 @@ impl Engine {
             due: None,
             header,
             envelope,
-            body: Body::Inline(body),
+            body,
             unit: None,
         })
     }

@@ -32,6 +32,13 @@ impl Path {
         self.via.into_iter().flatten().chain([self.queue])
     }
 
+    /// The same end, reached through this object alone.
+    pub fn behind(self, object: Id) -> Self {
+        let mut path = Self::to(self.queue);
+        path.via[0] = Some(object);
+        path
+    }
+
     pub fn first(self) -> Id {
         self.via[0].unwrap_or(self.queue)
     }
@@ -42,6 +49,14 @@ pub(super) struct Route {
     pub path: Path,
     /// The queue and the queue manager beyond, if the path ends at a transmission queue.
     pub onward: Option<Arc<Address>>,
+    /// The topic string, if the path ends at a topic object.
+    pub topic: Option<Arc<str>>,
+}
+
+impl Route {
+    pub fn to(queue: Id) -> Self {
+        Self { path: Path::to(queue), onward: None, topic: None }
+    }
 }
 
 impl Engine {
@@ -90,11 +105,22 @@ impl Engine {
                 },
             };
             if object.kind == Kind::LocalQueue {
-                return Ok(Route { path: Path { via, queue: object.id }, onward: None });
+                return Ok(Route { path: Path { via, queue: object.id }, onward: None, topic: None });
             }
             let Some(free) = via.get_mut(step) else { break };
             *free = Some(object.id);
             match object.kind {
+                Kind::AliasQueue if object.attributes.text("TARGTYPE") == "TOPIC" => {
+                    let found = self.find(Namespace::Topic, object.attributes.text("TARGET"));
+                    let topic = found.map_err(|why| {
+                        Refusal::new(
+                            Reason::UNKNOWN_ALIAS_BASE_Q,
+                            format!("{object} leads nowhere. {}", why.text),
+                        )
+                    })?;
+                    let route = self.route_to_topic(topic.attributes.text("TOPICSTR"))?;
+                    return Ok(Route { path: Path { via, queue: topic.id }, ..route });
+                }
                 Kind::AliasQueue => (queue, qmgr, is_callers) = (&self.target_of(object)?.name, None, false),
                 Kind::RemoteQueue => {
                     if !is_qmgr_alias(object) {
@@ -181,7 +207,7 @@ impl Engine {
             }
             (.., default) => self.transmission_queue(here, default)?,
         };
-        Ok(Route { path: Path { via, queue: xmitq.id }, onward: Some(Arc::new(destination)) })
+        Ok(Route { path: Path { via, queue: xmitq.id }, onward: Some(Arc::new(destination)), topic: None })
     }
 
     /// The queue that `user`'s definition needs as a transmission queue.

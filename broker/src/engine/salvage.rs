@@ -24,6 +24,9 @@ pub struct Salvage {
     /// Whether records may be gone without a trace.
     has_gaps: bool,
     lost: BTreeSet<Id>,
+    saved_bodies: BTreeSet<Id>,
+    /// Whether each message that has a deduplication id is saved.
+    claimed: BTreeMap<MessageId, Option<bool>>,
     /// For each queue whose definition is gone, the queue that takes its messages.
     shelters: BTreeMap<Id, Object>,
 }
@@ -91,14 +94,20 @@ impl Salvage {
         let mut lines = Vec::new();
         let slots: Vec<Slot> =
             self.state.queues.iter().flat_map(|(_, queue)| queue.slots(&self.state.messages)).collect();
+        self.claimed = self.state.claims.all.values().map(|(claim, _)| (claim.message_id, None)).collect();
         for slot in slots {
+            let is_readable = self.is_readable(slot);
+            self.claimed
+                .entry(self.state.messages[slot].message_id)
+                .and_modify(|is_saved| *is_saved = Some(is_readable));
+            self.saved_bodies.extend(self.state.messages.bodies.get(&slot).filter(|_| is_readable));
             let (entry, queue) = (&self.state.messages[slot], self.state.queue_of(slot).id);
             let place = self
                 .state
                 .catalog
                 .get(queue)
                 .map_or_else(|| format!("queue number {}", queue.0), ToString::to_string);
-            if !self.is_readable(slot) {
+            if !is_readable {
                 lines.push(format!("Lost: message {} on {place}, whose body is damaged.", entry.message_id));
                 self.lost.insert(entry.id);
             } else if entry.status == Status::Pending
@@ -126,12 +135,12 @@ impl Salvage {
     fn is_readable(&self, slot: Slot) -> bool {
         let entry = &self.state.messages[slot];
         let is_intact = |extent: Extent| !self.unreadable.contains(&extent.start());
-        let has_all_chunks = self.state.long_bodies.get(&entry.id).is_none_or(|body| {
+        let has_all_chunks = self.state.chunked_body(slot).is_none_or(|body| {
             let intact = body
                 .chunks
                 .values()
                 .filter(|chunk| matches!(chunk, Chunk::Logged(extent) if is_intact(*extent)));
-            Some(intact.map(Chunk::length).sum()) == body.length
+            intact.map(Chunk::length).sum::<u32>() == body.length
         });
         entry.home.extent().is_some_and(is_intact) && has_all_chunks
     }
@@ -156,8 +165,7 @@ impl Salvage {
 
     /// Its deduplication id must not swallow the put that replaces it.
     fn may_be_lost(&self, id: MessageId) -> bool {
-        let found = self.state.messages.with_message_id(id).next();
-        found.map_or(self.has_gaps, |slot| self.lost.contains(&self.state.messages[slot].id))
+        !self.claimed[&id].unwrap_or(!self.has_gaps)
     }
 
     /// The records with which a new log begins.
@@ -180,11 +188,7 @@ impl Salvage {
                 state.receiver = state.receiver.map(|known| if self.has_gaps { [0; 16] } else { known });
                 Some(Record::Link { link, state })
             }
-            Record::Chunk { message, .. }
-                if self.lost.contains(&message) || self.state.messages.find(message).is_none() =>
-            {
-                None
-            }
+            Record::Chunk { body, .. } if !self.saved_bodies.contains(&body) => None,
             Record::Message { state, .. } if self.lost.contains(&state.id) => None,
             Record::Message { mut state, envelope } => {
                 let is_homeless = !self.has_a_home(self.state.messages.find(state.id)?);

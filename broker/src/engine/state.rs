@@ -4,7 +4,9 @@
 //! recovery both call, and which depends only on the record and the state before it. Since compaction
 //! moves records forward, a record may name a queue that is defined later, or a message that is gone.
 
+mod bodies;
 mod catalog;
+mod filters;
 mod keys;
 mod linking;
 mod links;
@@ -18,13 +20,15 @@ mod usage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use bodies::{Chunk, ChunkedBody};
 use bytes::Bytes;
 pub use catalog::{Catalog, Object, in_mqsc};
+pub use filters::{Filters, literal_levels};
 use foldhash::HashMap;
 use keelmq_protocol::Address;
 use keelmq_storage::{Extent, Position};
 pub use links::Links;
-pub use messages::{Chunk, Content, Entry, Home, LongBody, Messages, Slot, Status};
+pub use messages::{Content, Entry, Home, Messages, Slot, Status};
 pub use queue::Queue;
 use sessions::{Claims, Sessions};
 use slab::Slab;
@@ -46,7 +50,14 @@ pub struct State {
     pub queues: Slab<Queue>,
     queue_keys: HashMap<Id, u32>,
     pub messages: Messages,
-    pub long_bodies: HashMap<Id, LongBody>,
+    pub bodies: HashMap<Id, ChunkedBody>,
+    maybe_unused: Vec<Id>,
+    /// By topic and message, with the envelope for later copies.
+    pub retained: BTreeMap<(Arc<str>, Id), Envelope>,
+    /// Queues whose messages or definition have changed since the engine last looked.
+    touched: Vec<Id>,
+    /// The queue and the id of each trigger message that has gone since then.
+    pub ended_triggers: Vec<(Id, Id)>,
     /// The messages and claims of each open unit of work. Some may be gone, or listed twice.
     pub units: BTreeMap<Id, Vec<Id>>,
     pub prepared: BTreeMap<Id, (Prepared, Option<Extent>)>,
@@ -55,7 +66,8 @@ pub struct State {
     turns: BTreeMap<keys::Turn, Slot>,
     /// Delayed messages, soonest first.
     pub delayed: BTreeSet<(u64, Id)>,
-    pub parked: BTreeSet<Id>,
+    /// By the key of their queue.
+    pub parked: BTreeSet<(u32, Id)>,
     /// The end of the last record that was applied.
     applied_to: Position,
     /// Queued messages that expire, soonest first.
@@ -94,17 +106,6 @@ impl State {
         &self.queues[self.messages[slot].queue as usize]
     }
 
-    pub fn body_length(&self, slot: Slot) -> u32 {
-        let entry = &self.messages[slot];
-        let inline = || {
-            entry
-                .home
-                .extent()
-                .map_or_else(|| self.messages.contents[&slot].body.len() as u32, Extent::body_length)
-        };
-        self.long_bodies.get(&entry.id).and_then(|body| body.length).unwrap_or_else(inline)
-    }
-
     pub fn is_expired(&self, slot: Slot, wall: u64) -> bool {
         self.messages.expiry_times.get(&slot).is_some_and(|time| *time <= wall)
     }
@@ -125,7 +126,7 @@ impl State {
             Record::Delete { object } => self.delete(object, end),
             Record::Clear { queue } => self.clear(queue, end),
             Record::Message { state, envelope } => self.insert(state, envelope, kept, end),
-            Record::Chunk { message, index } => self.add_chunk(message, index, kept),
+            Record::Chunk { body, index } => self.add_chunk(body, index, kept),
             Record::Remove { message } => {
                 self.messages.find(message).into_iter().for_each(|slot| self.remove(slot, end))
             }
@@ -178,12 +179,6 @@ impl State {
         self.relink(slot, |messages| (messages[slot].status, messages[slot].place) = (status, place));
     }
 
-    /// Forgets the chunks of a body, such as one whose put was never finished.
-    pub fn drop_long_body(&mut self, message: Id) {
-        let chunks = self.long_bodies.remove(&message).into_iter().flat_map(|body| body.chunks.into_values());
-        chunks.for_each(|chunk| self.usage.remove_chunk(chunk));
-    }
-
     fn saw(&mut self, id: u64) {
         self.last_id = self.last_id.max(id);
     }
@@ -195,6 +190,11 @@ impl State {
     fn mark_changed(&mut self, key: u32, end: Position) {
         let queue = &mut self.queues[key as usize];
         queue.changed_at = queue.changed_at.max(end);
+    }
+
+    /// Nothing on the queue is delivered before the log is synced to `end`.
+    pub fn hold_back(&mut self, queue: Id, end: Position) {
+        self.mark_released(self.queue_key(queue), end);
     }
 
     fn mark_released(&mut self, key: u32, end: Position) {
@@ -217,6 +217,7 @@ impl State {
         if kind == Kind::LocalQueue {
             let key = self.ensure_queue(id);
             self.mark_released(key, end);
+            self.touch_key(key);
         }
     }
 
@@ -278,6 +279,9 @@ impl State {
         self.messages.expiry_times.extend(state.expires_at.map(|time| (slot, time)));
         self.messages.set_counts(slot, state.counts);
         self.messages.keys.extend(envelope.key.as_deref().map(|key| (slot, key.into())));
+        if let Some(Header::Retained(topic)) = &state.header {
+            self.retained.insert((Arc::clone(topic), id), envelope.clone());
+        }
         if envelope.reports.any() {
             let request = Envelope { properties: BTreeMap::new(), content_type: None, ..envelope.clone() };
             self.messages.report_requests.insert(slot, Box::new(request));
@@ -287,9 +291,7 @@ impl State {
             self.usage.memory += content.cost();
             self.messages.contents.insert(slot, Arc::new(content));
         }
-        if state.chunked_length.is_some() {
-            self.long_bodies.entry(id).or_default().length = state.chunked_length;
-        }
+        state.chunked.into_iter().for_each(|body| self.use_body(slot, body));
         unit.into_iter().for_each(|unit| self.enlist(slot, unit));
         if let Standing::Bound { link, number } = state.standing {
             self.note_binding(slot, link, number);
@@ -305,31 +307,14 @@ impl State {
         }
     }
 
-    fn add_chunk(&mut self, message: Id, index: u32, kept: Kept) {
-        self.saw(message.0);
-        let chunk = match kept {
-            Kept::Log(extent) => {
-                self.usage.add(extent);
-                Chunk::Logged(extent)
-            }
-            Kept::Memory(bytes) => {
-                self.usage.memory += bytes.len();
-                Chunk::Memory(bytes)
-            }
-        };
-        let replaced = self.long_bodies.entry(message).or_default().chunks.insert(index, chunk);
-        replaced.into_iter().for_each(|chunk| self.usage.remove_chunk(chunk));
-    }
-
     fn remove(&mut self, slot: Slot, end: Position) {
         self.unlink(slot);
         self.change_turn(slot, self.turn_of(slot), None);
-        let length = u64::from(self.body_length(slot));
-        self.queues[self.messages[slot].queue as usize].bytes -= length;
+        self.note_departure(slot);
+        self.let_go_of_body(slot);
         let (entry, content) = self.messages.remove(slot);
         entry.home.extent().into_iter().for_each(|extent| self.usage.remove(extent));
         self.usage.memory -= content.map_or(0, |content| content.cost());
-        self.drop_long_body(entry.id);
         self.mark_changed(entry.queue, end);
     }
 
@@ -371,11 +356,12 @@ impl State {
         let key = self.ensure_queue(queue);
         let (from, length) = (self.messages[slot].queue, u64::from(self.body_length(slot)));
         self.mark_changed(from, end);
-        self.queues[from as usize].bytes -= length;
+        self.note_departure(slot);
         self.queues[key as usize].bytes += length;
         let header = header.map(|header| self.shared(header));
         self.requeue(slot, end, |messages| {
-            (messages[slot].queue, messages[slot].place) = (key, place);
+            messages.change_queue(slot, key);
+            messages[slot].place = place;
             messages.set_counts(slot, counts);
             messages.headers.remove(&slot);
             messages.headers.extend(header.map(|header| (slot, header)));

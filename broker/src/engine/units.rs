@@ -5,7 +5,7 @@ use keelmq_protocol::{Reason, Refusal};
 
 use super::state::{Slot, Status};
 use super::{Call, ConnectionId, Engine};
-use crate::journal::{Id, Record};
+use crate::journal::{Header, Id, Record};
 
 /// The most open units of work of one connection.
 const MAX_UNITS: usize = 4096;
@@ -72,7 +72,11 @@ impl Engine {
 
     fn slot_of_held(&mut self, connection: ConnectionId, delivery: u64) -> Result<Slot, Refusal> {
         let held = self.take_held(connection, delivery)?;
-        self.state.messages.find(held.message).ok_or_else(|| {
+        let slot = self.state.messages.find(held.message);
+        slot.into_iter().for_each(|slot| {
+            self.note_settled(self.state.queue_of(slot).id, self.now.uptime.saturating_sub(held.since))
+        });
+        slot.ok_or_else(|| {
             let text = format!("The message of delivery {delivery} is gone, because its queue was deleted.");
             Refusal::new(Reason::UNKNOWN_DELIVERY, text)
         })
@@ -96,8 +100,24 @@ impl Engine {
 
     pub(super) fn commit_unit(&mut self, unit: Id, puts: u32, durable: bool) {
         let first_sequence = self.state.take_ids(puts.into()).0;
-        self.with_reports(self.reports_of_commit(unit), |engine| {
-            engine.record(Record::Commit { unit, first_sequence, puts }, durable)
+        self.commit_by(unit, Record::Commit { unit, first_sequence, puts }, durable);
+    }
+
+    /// Records a commit, in one step with all that follows from it.
+    pub(super) fn commit_by(&mut self, unit: Id, commit: Record, durable: bool) {
+        let messages = &self.state.messages;
+        let is_marked = |message: &Id| {
+            let pending = messages.find(*message).filter(|slot| messages[*slot].status == Status::Pending);
+            matches!(
+                pending.and_then(|slot| messages.headers.get(&slot)),
+                Some(Header::Dead(_) | Header::Retained(_))
+            )
+        };
+        let members = self.state.units.get(&unit).filter(|_| !messages.headers.is_empty());
+        let marked: Vec<Id> = members.into_iter().flatten().copied().filter(is_marked).collect();
+        self.in_one_step(!marked.is_empty(), |engine| {
+            engine.with_reports(engine.reports_of_commit(unit), |engine| engine.record(commit, durable));
+            marked.iter().for_each(|message| engine.follow_header(*message));
         });
     }
 

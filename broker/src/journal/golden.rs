@@ -23,7 +23,7 @@ fn records_keep_their_bytes() {
             standing,
             counts: counts(),
             expires_at: Some(8),
-            chunked_length: Some(9),
+            chunked: Some((Id(11), 9)),
             header,
         },
         envelope: Envelope {
@@ -36,6 +36,8 @@ fn records_keep_their_bytes() {
             key: Some("y".into()),
             reports: Reports { arrival: true, delivery: false, expiry: true, exception: false },
             feedback: Some(Feedback::ARRIVED),
+            publication: Some(Publication { topic: "t".into(), retained: true }.into()),
+            origin: Origin::Administrator,
         },
     };
     let link = Id(5);
@@ -82,7 +84,9 @@ fn records_keep_their_bytes() {
         put(Standing::PutIn(unit), MessageId([8; 24]).into(), None),
         put(Standing::TakenIn(unit), "c".into(), None),
         put(Standing::Bound { link, number: 6 }, "c".into(), Some(Header::Transit(transit))),
-        Record::Chunk { message, index: 1 },
+        put(Standing::Queued, "c".into(), Some(Header::Retained("t".into()))),
+        put(Standing::Queued, "c".into(), Some(Header::Trigger(queue))),
+        Record::Chunk { body: message, index: 1 },
         Record::Remove { message },
         Record::Requeue { message, counts: counts() },
         Record::Take { message, unit },

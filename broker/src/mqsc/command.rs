@@ -21,6 +21,9 @@ pub enum Command {
     Clear {
         name: String,
     },
+    ClearRetained {
+        topic: String,
+    },
     Display(Query),
     Channel {
         name: String,

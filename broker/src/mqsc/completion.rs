@@ -71,7 +71,7 @@ mod tests {
     fn each_place_in_a_command_has_its_own_words() {
         let complete = |line| completions(line, &["ORDERS".into(), "other".into()]).1;
         assert_eq!(complete("de"), ["DEFINE ", "DELETE "]);
-        assert_eq!(complete("clear "), ["QLOCAL("]);
+        assert_eq!(complete("clear "), ["QLOCAL(", "TOPICSTR("]);
         assert_eq!(complete("alt ql(o"), ["'other')", "ORDERS)"]);
         assert_eq!(complete("alt ql(a) max"), ["MAXDEPTH(", "MAXFSIZE(", "MAXMSGL(", "MAXRATE(", "MAXWAIT("]);
         assert_eq!(complete("alt ql(a) put(d"), ["DISABLED)"]);

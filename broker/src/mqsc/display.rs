@@ -48,6 +48,10 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
         (Namespace::Channel, _) => ("AMQ8417I", "Display Channel Status details."),
         (Namespace::Listener, View::Definition) => ("AMQ8630I", "Display listener information details."),
         (Namespace::Listener, _) => ("AMQ8631I", "Display listener status details."),
+        (Namespace::Process, _) => ("AMQ8407I", "Display Process details."),
+        (Namespace::Topic, _) => ("AMQ8633I", "Display topic details."),
+        (Namespace::Subscription, View::Definition) => ("AMQ8096I", "Display subscription details."),
+        (Namespace::Subscription, _) => ("AMQ8099I", "Display subscription status details."),
     };
     Ok(Report { rows, ..Report::done(id, heading, Vec::new()) })
 }
@@ -55,8 +59,20 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
 fn list(engine: &Engine, table: Table, query: &Query) -> Result<Report, Refusal> {
     let (column, noun, all) = match table {
         Table::Transactions => ("XID", "prepared unit of work", engine.prepared_status()),
+        Table::Topics => (
+            "TOPICSTR",
+            "topic status",
+            engine.topic_status(match &query.pattern {
+                Pattern::Exact(filter) => filter,
+                Pattern::Prefix(_) => "#",
+            }),
+        ),
     };
-    let chosen = all.into_iter().filter(|(name, values)| query.pattern.matches(name) && query.passes(values));
+    let chosen = all.into_iter().filter(|(name, values)| {
+        (query.pattern.matches(name)
+            || (table == Table::Topics && matches!(query.pattern, Pattern::Exact(_))))
+            && query.passes(values)
+    });
     let rows: Vec<Row> = chosen
         .map(|(name, values)| {
             [(column, Value::Text(name))].into_iter().chain(query.shown.of(values)).collect()
@@ -91,6 +107,7 @@ impl Shown {
 fn values(engine: &Engine, object: &Object, view: View) -> Vec<Attributes> {
     match (object.kind.namespace(), view) {
         (Namespace::Channel, View::Status) => engine.channel_status(object),
+        (Namespace::Subscription, View::Status) => vec![engine.subscription_status(object)],
         (Namespace::Listener, View::Status) => vec![engine.listener_status(object)],
         _ => {
             let mut all = Attributes::default();
@@ -109,7 +126,9 @@ fn row(object: &Object, values: Attributes, shown: &Shown) -> Row {
     let (name, kind) = (Value::Text(object.name.clone()), Value::Text(object.kind.keyword().to_owned()));
     let mut row = match object.kind {
         Kind::QueueManager => vec![("QMNAME", name)],
-        Kind::Listener => vec![("LISTENER", name)],
+        Kind::Listener | Kind::Process | Kind::Topic | Kind::Subscription => {
+            vec![(object.kind.keyword(), name)]
+        }
         other if other.namespace() == Namespace::Channel => vec![("CHANNEL", name), ("CHLTYPE", kind)],
         _ => vec![("QUEUE", name), ("TYPE", kind)],
     };

@@ -31,6 +31,10 @@ pub fn execute<'a>(engine: &mut Engine, command: &'a Command) -> Result<Report, 
                 Vec::new(),
             )
         }),
+        Command::ClearRetained { topic } => Ok(Report::said(format!(
+            "Topic string cleared. Retained publications discarded: {}.",
+            engine.retire_retained(topic, 0)
+        ))),
         Command::Display(query) => display::run(engine, query),
         Command::Channel { name, order } => order_channel(engine, name, *order),
         Command::ResolveTransaction { xid, resolution } => engine
@@ -50,6 +54,9 @@ fn done(kind: Kind, name: &str, deed: usize, notes: Vec<String>) -> Report {
         Namespace::Queue => ("Queue", ["AMQ8006I", "AMQ8008I", "AMQ8007I"]),
         Namespace::Channel => ("Channel", ["AMQ8014I", "AMQ8016I", "AMQ8015I"]),
         Namespace::Listener => ("Listener", ["AMQ8626I", "AMQ8623I", "AMQ8628I"]),
+        Namespace::Process => ("Process", ["AMQ8010I", "AMQ8012I", "AMQ8011I"]),
+        Namespace::Topic => ("Topic", ["AMQ8690I", "AMQ8691I", "AMQ8692I"]),
+        Namespace::Subscription => ("Subscription", ["AMQ8094I", "AMQ8098I", "AMQ8095I"]),
     };
     Report::done(ids[deed], format!("{noun} {name} {}.", ["created", "changed", "deleted"][deed]), notes)
 }

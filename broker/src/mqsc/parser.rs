@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use keelmq_protocol::limits::MAX_CHANNEL_NAME;
+use keelmq_protocol::limits::{MAX_CHANNEL_NAME, MAX_LABEL};
 use keelmq_protocol::{Quoted, check_name};
 
 use super::command::{ChannelOrder, Command, Errand};
@@ -104,6 +104,10 @@ fn command(text: &str) -> Result<Command, Fault> {
         (Verb::Delete, None) => {
             Ok(Command::Delete { kinds: subject.kinds(), name, purge: options.has("PURGE") })
         }
+        (Verb::Clear, None) if subject == Subject::TopicString => {
+            options.choice("CLTRTYPE", &[("RETAINED", ())])?;
+            options.choice("SCOPE", &[("LOCAL", ())]).map(|_| Command::ClearRetained { topic: name })
+        }
         (Verb::Clear, None) => Ok(Command::Clear { name }),
         (_, None) => control(verb, subject, name, second, &options),
     }
@@ -201,7 +205,16 @@ fn name(word: &Word, subject: Subject, may_be_generic: bool) -> Result<String, F
     }
     let value = word.value()?;
     let name = value.text.trim_end();
-    if matches!(subject, Subject::Table(_)) {
+    if matches!(subject.kinds()[..], [] | [Kind::Subscription]) {
+        if name.is_empty()
+            || name.contains(char::is_control)
+            || (name.len() > MAX_LABEL && !subject.kinds().is_empty())
+        {
+            return Err(Fault::new(
+                value.at,
+                format!("A name is one line of text. A subscription's has up to {MAX_LABEL} bytes."),
+            ));
+        }
         return Ok(name.to_owned());
     }
     let stem = name.strip_suffix('*').filter(|_| may_be_generic).unwrap_or(name);

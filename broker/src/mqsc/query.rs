@@ -51,7 +51,8 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
         match kinds.iter().find(|kind| kind.keyword() == value.text || meant == Some(Subject::Object(**kind)))
         {
             Some(kind) => kinds = vec![*kind],
-            None if value.text == "ALL" || meant == Some(Subject::AnyQueue) => {}
+            None if ["ALL", "TOPIC", "LOCAL"].contains(&value.text.as_str())
+                || meant == Some(Subject::AnyQueue) => {}
             None => {
                 return Err(Fault::unknown(
                     value,
@@ -71,7 +72,10 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
     let filter = filter.transpose()?;
     let pattern = if name.is_empty() { Pattern::Prefix(String::new()) } else { Pattern::new(name) };
     let view = match subject {
-        Subject::QueueStatus | Subject::ChannelStatus | Subject::ListenerStatus => View::Status,
+        Subject::QueueStatus
+        | Subject::ChannelStatus
+        | Subject::ListenerStatus
+        | Subject::SubscriptionStatus => View::Status,
         Subject::Table(table) => View::Table(table),
         _ => View::Definition,
     };

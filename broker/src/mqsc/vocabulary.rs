@@ -1,6 +1,6 @@
 //! The verbs and types of MQSC, and which go together.
 
-use crate::objects::{Attribute, CHSTATUS, Kind, LSSTATUS, Namespace, TRANSACTION};
+use crate::objects::{Attribute, CHSTATUS, Kind, LSSTATUS, Namespace, SBSTATUS, TPSTATUS, TRANSACTION};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
@@ -25,6 +25,8 @@ pub enum Subject {
     QueueStatus,
     ChannelStatus,
     ListenerStatus,
+    SubscriptionStatus,
+    TopicString,
     Table(Table),
 }
 
@@ -32,6 +34,7 @@ pub enum Subject {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Table {
     Transactions,
+    Topics,
 }
 
 /// Each row: the keyword, its synonym or the keyword again, and its meaning.
@@ -60,16 +63,22 @@ pub const SUBJECTS: &[(&str, &str, Subject)] = &[
     ("CHSTATUS", "CHS", Subject::ChannelStatus),
     ("LISTENER", "LSTR", Subject::Object(Kind::Listener)),
     ("LSSTATUS", "LSSTATUS", Subject::ListenerStatus),
+    ("PROCESS", "PRO", Subject::Object(Kind::Process)),
+    ("TOPIC", "TOPIC", Subject::Object(Kind::Topic)),
+    ("TOPICSTR", "TOPICSTR", Subject::TopicString),
+    ("TPSTATUS", "TPS", Subject::Table(Table::Topics)),
+    ("SUB", "SUB", Subject::Object(Kind::Subscription)),
+    ("SBSTATUS", "SBSTATUS", Subject::SubscriptionStatus),
     ("TRANSACTION", "TRN", Subject::Table(Table::Transactions)),
 ];
 
 pub const UNAVAILABLE_VERBS: &str = "SET REFRESH SUSPEND RESUME PURGE";
-pub const UNAVAILABLE_SUBJECTS: &str = "PROCESS PRO NAMELIST NL TOPIC TOPICSTR TPSTATUS SUB SBSTATUS PUBSUB SERVICE SVSTATUS \
+pub const UNAVAILABLE_SUBJECTS: &str = "NAMELIST NL PUBSUB SERVICE SVSTATUS \
                                         AUTHINFO CHLAUTH AUTHREC CONN QMSTATUS CLUSQMGR";
 pub const UNAVAILABLE_CHANNEL_TYPES: &str = "CLNTCONN CLUSSDR CLUSRCVR MQTT AMQP";
 /// The options that take a value.
 pub const OPTIONS_WITH_VALUES: &[&str] =
-    &["LIKE", "WHERE", "TYPE", "CHLTYPE", "MODE", "STATUS", "SEQNUM", "ACTION"];
+    &["LIKE", "WHERE", "TYPE", "CHLTYPE", "MODE", "STATUS", "SEQNUM", "ACTION", "CLTRTYPE", "SCOPE"];
 
 pub fn look_up<T: Copy>(table: &[(&str, &str, T)], word: &str) -> Option<T> {
     table.iter().find(|(keyword, synonym, _)| word == *keyword || word == *synonym).map(|row| row.2)
@@ -82,6 +91,7 @@ pub fn is_listed(list: &str, word: &str) -> bool {
 impl Verb {
     pub fn takes(self, subject: Subject) -> bool {
         match (self, subject) {
+            (_, Subject::TopicString) => self == Self::Clear,
             (Self::Display, _) | (Self::Alter, Subject::Object(_)) => true,
             (Self::Clear, _) => subject == Subject::Object(Kind::LocalQueue),
             (_, Subject::Channel) | (Self::Resolve, Subject::Table(Table::Transactions)) => true,
@@ -101,6 +111,7 @@ impl Verb {
             (Self::Alter, _) => &["FORCE"],
             (Self::Delete, Subject::Object(Kind::LocalQueue)) => &["PURGE", "NOPURGE"],
             (Self::Stop, Subject::Channel) => &["MODE", "STATUS"],
+            (Self::Clear, Subject::TopicString) => &["CLTRTYPE", "SCOPE"],
             (Self::Reset, _) => &["SEQNUM"],
             (Self::Resolve, _) => &["ACTION"],
             (Self::Display, Subject::Object(Kind::QueueManager)) => &["ALL", "QMNAME"],
@@ -120,7 +131,8 @@ impl Subject {
             Self::Channel | Self::ChannelStatus => Namespace::Channel.kinds(),
             Self::QueueStatus => vec![Kind::LocalQueue],
             Self::ListenerStatus => vec![Kind::Listener],
-            Self::Table(_) => Vec::new(),
+            Self::SubscriptionStatus => vec![Kind::Subscription],
+            Self::Table(_) | Self::TopicString => Vec::new(),
         }
     }
 
@@ -128,6 +140,8 @@ impl Subject {
         match self {
             Self::ChannelStatus => CHSTATUS.iter().collect(),
             Self::ListenerStatus => LSSTATUS.iter().collect(),
+            Self::SubscriptionStatus => SBSTATUS.iter().collect(),
+            Self::Table(Table::Topics) => TPSTATUS.iter().collect(),
             Self::Table(Table::Transactions) => TRANSACTION.iter().collect(),
             _ => self.kinds().into_iter().flat_map(Kind::attributes).collect(),
         }

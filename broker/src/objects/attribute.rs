@@ -31,6 +31,8 @@ impl fmt::Display for Value {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Type {
     Number(u64, u64),
+    /// A number, or one of these words.
+    NumberOr(&'static [&'static str], u64, u64),
     /// Bytes, with an optional binary unit.
     Size(u64, u64),
     /// DEFAULT, or up to so many whole megabytes. A plain number counts megabytes.
@@ -54,6 +56,9 @@ impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Number(min, max) => write!(f, "a number from {min} to {max}"),
+            Self::NumberOr(words, min, max) => {
+                write!(f, "{}, or a number from {min} to {max}", words.join(" or "))
+            }
             Self::Size(min, max) => write!(f, "{min} to {max} bytes, or a size such as 64KB or 4MB"),
             Self::Megabytes(max) => write!(f, "DEFAULT, 1 to {max} megabytes, or a size such as 2GB"),
             Self::Time(min, max) => {
@@ -86,6 +91,9 @@ pub enum Status {
     Slowed,
     Lapsed,
     Shed,
+    Workers,
+    WaitingTriggers,
+    Triggering,
     Expired,
     Damaged,
     Connections,
@@ -162,7 +170,8 @@ impl Attribute {
         };
         let word = text.trim().to_ascii_uppercase();
         match self.values {
-            Type::Number(min, max) => in_range(word.parse().ok(), min, max),
+            Type::NumberOr(words, ..) if words.contains(&word.as_str()) => Ok(Value::Text(word)),
+            Type::Number(min, max) | Type::NumberOr(_, min, max) => in_range(word.parse().ok(), min, max),
             Type::Size(min, max) => in_range(parse_size(&word), min, max),
             Type::Time(min, max) => in_range(parse_time(&word), min, max)
                 .map(|value| if let Value::Number(millis) = value { Value::Time(millis) } else { value }),

@@ -6,7 +6,7 @@ use super::Type::{Choice, Flag, Megabytes, Name, Number, QueueName, Size, Text, 
 use super::{Attribute, Role, Status, Type};
 
 pub(super) const MANY: u64 = 999_999_999;
-const WEEK: u64 = 7 * 24 * 3_600_000;
+pub(super) const WEEK: u64 = 7 * 24 * 3_600_000;
 const SWITCH: Type = Choice(&["ENABLED", "DISABLED"]);
 pub(super) const YES_NO: Type = Choice(&["YES", "NO"]);
 
@@ -32,6 +32,9 @@ pub const QMGR: &[Attribute] = &[
     row("MAXHOPS", Number(1, 32), "16", "A message that has crossed so many channels is not passed on. Past it, 9008."),
     row("MAXLOGSZ", Size(0, 1 << 50), "0", "While the log's segments take more, puts are refused with 2056. 0 is no limit. Up to 8 spare segments come on top."),
     row("SESSINT", Time(1000, WEEK), "30m", "How long the broker keeps the session of a client that has lost its connection. A restart begins the time again."),
+    row("PERFMEV", SWITCH, "ENABLED", "Whether depth events go to SYSTEM.ADMIN.PERFM.EVENT."),
+    row("CHLEV", Choice(&["ENABLED", "EXCEPTION", "DISABLED"]), "ENABLED", "Unless DISABLED, a channel that stops is reported on SYSTEM.ADMIN.CHANNEL.EVENT."),
+    row("DEADEV", SWITCH, "ENABLED", "Whether dead letters and backouts are reported on SYSTEM.ADMIN.QMGR.EVENT."),
     Attribute::count("CURLOGSZ", Status::LogSize, "The bytes that the log's segments take."),
     Attribute::count("CONNS", Status::Connections, "The clients that are connected."),
     Attribute::count("SESSIONS", Status::Sessions, "The sessions of clients that reconnect, with those that have no connection now."),
@@ -64,6 +67,22 @@ mod queue {
     pub const SHEDPRTY: Attribute = row("SHEDPRTY", Number(0, 10), "10", "MAXWAIT refuses only puts of a lower priority than this.");
     pub const KEYFAIL: Attribute = row("KEYFAIL", Choice(&["CONTINUE", "HOLD"]), "CONTINUE", "After a keyed message fails for good, HOLD makes its key wait until it is replayed or removed.");
     pub const EXCLUSIVE: Attribute = row("EXCLUSIVE", Flag, "NO", "Only the oldest consumer gets messages, and the others stand by. While there is one, gets are refused with 2042.");
+    pub const TRIGGER: Attribute = row("TRIGGER", Flag, "NO", "Whether ready messages start workers.");
+    pub const TRIGTYPE: Attribute = row("TRIGTYPE", Choice(&["FIRST", "EVERY", "DEPTH", "NONE"]), "FIRST", "One worker while nobody reads, one for each message, or one for each TRIGDPTH messages.");
+    pub const TRIGDPTH: Attribute = row("TRIGDPTH", Number(1, MANY), "1", "The ready messages that call for one worker.");
+    pub const TRIGMPRI: Attribute = row("TRIGMPRI", Number(0, 9), "0", "Messages of a lower priority do not count.");
+    pub const TRIGMIN: Attribute = row("TRIGMIN", Number(0, 1000), "0", "With DEPTH, the fewest workers while any message is ready.");
+    pub const TRIGMAX: Attribute = row("TRIGMAX", Number(1, 1000), "8", "With DEPTH, the most workers.");
+    pub const TRIGHOLD: Attribute = row("TRIGHOLD", Time(1, WEEK), "1s", "No trigger is written for this long after a worker ends. It doubles, up to 64 times its length, while workers take nothing.");
+    pub const TRIGREARM: Attribute = row("TRIGREARM", Flag, "YES", "Without it, DEPTH fires once and then sets NOTRIGGER.");
+    pub const TRIGDATA: Attribute = row("TRIGDATA", Text(64), "", "The worker gets it as KEELMQ_TRIGDATA. On a transmission queue it names the channel to start.");
+    pub const INITQ: Attribute = row("INITQ", QueueName, "", "The local queue that takes the trigger messages.");
+    pub const PROCESS: Attribute = row("PROCESS", Name, "", "The PROCESS that says what to run.");
+    pub const QDEPTHHI: Attribute = row("QDEPTHHI", Number(0, 100), "80", "The percentage of MAXDEPTH at which the queue is high.");
+    pub const QDEPTHLO: Attribute = row("QDEPTHLO", Number(0, 100), "20", "The percentage at which it is low again, which re-arms its events.");
+    pub const QDPHIEV: Attribute = row("QDPHIEV", SWITCH, "ENABLED", "Whether becoming high is an event.");
+    pub const QDPLOEV: Attribute = row("QDPLOEV", SWITCH, "ENABLED", "Whether becoming low again is an event.");
+    pub const QDPMAXEV: Attribute = row("QDPMAXEV", SWITCH, "ENABLED", "Whether the first put that finds it full is an event.");
     pub const USAGE: Attribute = row("USAGE", Choice(&["NORMAL", "XMITQ"]), "NORMAL", "XMITQ holds messages for a channel. Only an empty queue can change.");
 }
 use queue::*;
@@ -72,6 +91,8 @@ use queue::*;
 pub const QLOCAL: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
     BOTHRESH, BOQNAME, RETRYMIN, RETRYMAX, RETRYLIM, LEASE, MAXRATE, MAXWAIT, SHEDPRTY, KEYFAIL, EXCLUSIVE,
+    TRIGGER, TRIGTYPE, TRIGDPTH, TRIGMPRI, TRIGMIN, TRIGMAX, TRIGHOLD, TRIGREARM, TRIGDATA, INITQ, PROCESS,
+    QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
     Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
     Attribute::count("CURFSIZE", Status::QueueSize, "The megabytes of their bodies, rounded up."),
@@ -86,6 +107,9 @@ pub const QLOCAL: &[Attribute] = &[
     Attribute::count("SLOWED", Status::Slowed, "Backouts that were slowed, for want of a BOTHRESH, since the broker started."),
     Attribute::count("LAPSED", Status::Lapsed, "Leases that ran out since the broker started."),
     Attribute::count("SHED", Status::Shed, "Puts that MAXWAIT refused since the broker started."),
+    Attribute::count("WORKERS", Status::Workers, "Trigger messages that a monitor holds."),
+    Attribute::count("TRIGWAIT", Status::WaitingTriggers, "Trigger messages that wait for a monitor."),
+    row("TRIGSTAT", Text(4096), "", "Why no further worker is starting.").role(Role::Status(Status::Triggering)),
     Attribute::count("EXPIRED", Status::Expired, "Messages discarded at their expiry since the broker started."),
     Attribute::count("DAMAGED", Status::Damaged, "Messages set aside since the broker started, because they could not be read from disk."),
 ];
@@ -93,13 +117,16 @@ pub const QLOCAL: &[Attribute] = &[
 #[rustfmt::skip]
 pub const QALIAS: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST,
-    row("TARGET", QueueName, "", "The queue that this name stands for. It is a local or a remote queue.").synonym("TARGQ"),
+    row("TARGET", QueueName, "", "The queue that this name stands for. It is a local or a remote queue, or a topic object.").synonym("TARGQ"),
+    row("TARGTYPE", Choice(&["QUEUE", "TOPIC"]), "QUEUE", "With TOPIC, a client's put is a publication on that topic."),
 ];
 
 #[rustfmt::skip]
 pub const QMODEL: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
     BOTHRESH, BOQNAME, RETRYMIN, RETRYMAX, RETRYLIM, LEASE, MAXRATE, MAXWAIT, SHEDPRTY, KEYFAIL, EXCLUSIVE,
+    TRIGGER, TRIGTYPE, TRIGDPTH, TRIGMPRI, TRIGMIN, TRIGMAX, TRIGHOLD, TRIGREARM, TRIGDATA, INITQ, PROCESS,
+    QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV,
     row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
 ];
 

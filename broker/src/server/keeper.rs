@@ -1,5 +1,7 @@
 //! The keeper thread. It runs the log's upkeep whenever a segment is sealed or emptied.
 
+use std::path::Path;
+
 use anyhow::Context;
 use keelmq_storage::Keeper;
 
@@ -20,10 +22,15 @@ impl Host for &Shared {
     }
 }
 
-pub fn run(mut shared: &Shared, keeper: Keeper) -> anyhow::Result<()> {
+pub fn run(mut shared: &Shared, keeper: Keeper, folder: &Path) -> anyhow::Result<()> {
     let (mut upkeep, mut busy) = (Upkeep::new(keeper, shared.reader.clone()), true);
     while shared.keeper_may_go_on(busy) {
         busy = upkeep.step(&mut shared).context(STOPPED)?;
+        if let Ok(disk) = rustix::fs::statvfs(folder) {
+            Shared::with_engine(shared, |engine| {
+                engine.set_disk_space(disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize)
+            });
+        }
     }
     Ok(())
 }

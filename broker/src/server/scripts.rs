@@ -8,7 +8,7 @@ use keelmq_protocol::Reason;
 
 use super::shared::Shared;
 use super::{commands, listeners};
-use crate::engine::Engine;
+use crate::engine::{Engine, Object};
 use crate::mqsc::{self, Command};
 use crate::objects::{Kind, Namespace};
 
@@ -83,6 +83,17 @@ fn danger(engine: &Engine, command: &Command) -> Option<String> {
                 .is_ok_and(has_carried)
                 .then(|| format!("{name} would forget what it has delivered"))
         }
+        Command::Delete { kinds, name, .. } if kinds == &[Kind::Subscription] => {
+            let holds = |subscription: &Object| {
+                subscription.attributes.text("DESTCLAS") == "MANAGED"
+                    && has_messages(subscription.attributes.text("DEST"))
+            };
+            engine
+                .find(Namespace::Subscription, name)
+                .is_ok_and(holds)
+                .then(|| format!("the queue of {name} holds messages"))
+        }
+        Command::ClearRetained { .. } => Some("it discards a publication".to_owned()),
         _ if command.settles_doubt() => Some("RESET and RESOLVE can lose or double messages".to_owned()),
         _ => None,
     }

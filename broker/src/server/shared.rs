@@ -51,6 +51,7 @@ pub struct Shared {
     write_wanted: AtomicBool,
     keeper: Condvar,
     synced: Condvar,
+    pub command_arrived: Notify,
     pub reader: Reader,
     pub stop: CancellationToken,
     /// The tasks of connections, which a stopping broker waits for.
@@ -80,6 +81,7 @@ impl Shared {
             write_wanted: AtomicBool::new(false),
             keeper: Condvar::new(),
             synced: Condvar::new(),
+            command_arrived: Notify::new(),
             reader,
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -102,7 +104,10 @@ impl Shared {
         let core = &mut *guard;
         core.engine.set_time(now);
         let result = work(core);
-        core.engine.run_channels();
+        core.engine.follow_up();
+        if core.engine.take_command_signal() {
+            self.command_arrived.notify_one();
+        }
         for dial in core.engine.dials() {
             let mailbox = Arc::clone(core.mailboxes.entry(dial.connection).or_default());
             core.dials.push((dial, mailbox));

@@ -22,6 +22,7 @@ const MAX_UNANSWERED: usize = 8;
 struct Work {
     puts: Vec<Number>,
     gets: Vec<Number>,
+    operations: u32,
     phase: Option<Phase>,
 }
 
@@ -35,7 +36,10 @@ enum Phase {
 }
 
 /// By handle.
-const QUEUES: [&str; 3] = ["Q", "W", "BO"];
+const QUEUES: [&str; 6] = ["Q", "W", "BO", "FIRST", "SECOND", "I"];
+const SECOND_COPIES: u32 = 4;
+const INITQ: u32 = 5;
+const TOPIC: u32 = 6;
 const WORK_QUEUE: u32 = 1;
 
 pub struct Client {
@@ -54,6 +58,7 @@ pub struct Client {
     /// These two are a coordinator's log, and outlive the client.
     prepared: Vec<(String, Work)>,
     orphans: Vec<String>,
+    triggers: Vec<u64>,
     unit: Option<(u64, Work)>,
 }
 
@@ -84,6 +89,7 @@ impl Client {
             held: Vec::new(),
             prepared: Vec::new(),
             orphans: Vec::new(),
+            triggers: Vec::new(),
             unit: None,
         }
     }
@@ -94,6 +100,7 @@ impl Client {
         let resumption = Resumption { qmgr: engine.qmgr().name.clone(), ticket, sent_through, last_delivery };
         (self.connection, self.ticket) = connect(engine, random, Continuity::Resume(resumption));
         assert!(self.ticket == ticket || sent_through == 0, "a session is lost");
+        self.triggers.clear();
         (self.is_open, self.getting, self.held, self.unit) = (false, None, Vec::new(), None);
     }
 
@@ -108,7 +115,12 @@ impl Client {
             last_stored: 0,
         });
         let again = self.unanswered.values().flat_map(|(_, pieces)| pieces.clone());
-        opens.map(|frame| Piece::Whole { number: 0, frame, body: Bytes::new() }).chain(again).collect()
+        let topic = Request::OpenTopic { handle: TOPIC, topic: "t/x".into(), last_stored: 0 };
+        opens
+            .chain([topic])
+            .map(|frame| Piece::Whole { number: 0, frame, body: Bytes::new() })
+            .chain(again)
+            .collect()
     }
 
     fn await_answer(&mut self, work: Work, pieces: Vec<Piece<Request>>) -> Vec<Piece<Request>> {
@@ -148,7 +160,7 @@ impl Client {
             _ if self.unanswered.len() >= MAX_UNANSWERED => Vec::new(),
             0..6 if is_stormy && (self.side == 0 || random.u8(..3) == 0) => self.put(random, model),
             6..12 if self.getting.is_none() && self.held.len() < MAX_HELD => {
-                let handle = [0, 0, 1, 1, 2][random.usize(..5)];
+                let handle = [0, 0, 0, 1, 1, 1, 2, 3, SECOND_COPIES, INITQ][random.usize(..10)];
                 self.getting = Some((number, handle));
                 whole(Request::Get {
                     handle,
@@ -172,16 +184,20 @@ impl Client {
                     }
                     Some((unit, work)) if random.bool() => {
                         work.gets.push(message);
+                        work.operations += 1;
                         whole(Request::Ack { delivery, unit: Some(*unit) })
                     }
                     _ => {
                         model.sent_commit(&[], &[message]);
                         self.await_answer(
-                            Work { puts: Vec::new(), gets: vec![message], phase: None },
+                            Work { gets: vec![message], ..Work::default() },
                             whole(Request::Ack { delivery, unit: None }),
                         )
                     }
                 }
+            }
+            20 if !self.triggers.is_empty() && random.bool() => {
+                whole(Request::Ack { delivery: self.triggers.remove(0), unit: None })
             }
             20 if !self.orphans.is_empty() => {
                 let xid = self.orphans.remove(0);
@@ -201,7 +217,7 @@ impl Client {
             18 => match self.unit.take() {
                 Some((unit, _)) if random.u8(..4) == 0 => whole(Request::Rollback { unit }),
                 Some((unit, work)) => {
-                    let operations = (work.puts.len() + work.gets.len()) as u32;
+                    let operations = work.operations;
                     if random.bool() {
                         let xid = format!("{:x}", random.u64(..));
                         let phase = Some(Phase::Prepare(xid.clone(), work.into()));
@@ -224,21 +240,31 @@ impl Client {
             (self.last_number, random.usize(self.side..2), random.u8(..3) == 0);
         let length = [100, 100, 3000, 30_000, 60_000, 150_000][random.usize(..6)];
         let key = (random.u8(..3) == 0).then(|| random.u8(..3));
-        let (message, body) = model.put(self.side, destination, length, in_unit, key);
+        let (puts, body, target) = if key.is_none() && random.u8(..5) == 0 {
+            let (copies, body) = model.publish(self.side, length, in_unit);
+            (copies.to_vec(), body, PutTarget::Handle { handle: TOPIC, after: None })
+        } else {
+            let (message, body) = model.put(self.side, destination, length, in_unit, key);
+            (
+                vec![message],
+                body,
+                PutTarget::Address(
+                    format!("{}@{}", QUEUES[usize::from(key.is_some())], ["A", "B"][destination]).into(),
+                ),
+            )
+        };
         let unit = if in_unit {
             let (unit, work) = self.unit.get_or_insert_with(|| (number, Work::default()));
-            work.puts.push(message);
+            work.puts.extend(&puts);
+            work.operations += 1;
             Some(*unit)
         } else {
             None
         };
-        let target = PutTarget::Address(
-            format!("{}@{}", QUEUES[usize::from(key.is_some())], ["A", "B"][destination]).into(),
-        );
         let descriptor = Descriptor { key: key.map(|key| key.to_string()), ..Default::default() };
         // The id never repeats. It makes the put a step of two records.
         let options = PutOptions {
-            dedup_id: random.bool().then(|| message.to_string()),
+            dedup_id: random.bool().then(|| puts[0].to_string()),
             delay_ms: key.map(|_| random.u64(..200)),
             ..Default::default()
         };
@@ -250,11 +276,7 @@ impl Client {
             let parts = body.chunks(piece).map(|part| Piece::Part(Bytes::copy_from_slice(part)));
             [Piece::Start { number, frame, length: body.len() as u32 }].into_iter().chain(parts).collect()
         };
-        if in_unit {
-            pieces
-        } else {
-            self.await_answer(Work { puts: vec![message], gets: Vec::new(), phase: None }, pieces)
-        }
+        if in_unit { pieces } else { self.await_answer(Work { puts, ..Work::default() }, pieces) }
     }
 
     pub fn hear(&mut self, bytes: Bytes, model: &mut Model, reached: &mut Reached) {
@@ -264,8 +286,14 @@ impl Client {
         };
         let got = self.getting.take_if(|(get, _)| *get == number);
         match (frame, self.unanswered.remove(&number).map(|(work, _)| work)) {
+            (Response::Delivery { delivery, .. }, _) if got.is_some_and(|(_, handle)| handle == INITQ) => {
+                (self.last_delivery, reached.triggers) = (delivery, reached.triggers + 1);
+                self.triggers.push(delivery);
+            }
             (Response::Delivery { delivery, .. }, _) => {
-                let message = model.delivered(self.side, &body);
+                let (_, handle) = got.expect("only a get has deliveries");
+                reached.copies += u64::from(handle == SECOND_COPIES);
+                let message = model.delivered(self.side, &body, handle == SECOND_COPIES);
                 let in_unit = self.unit.iter().flat_map(|(_, work)| &work.gets);
                 assert!(
                     model.is_keyed(message)
@@ -279,7 +307,6 @@ impl Client {
                 );
                 reached.crossed += u64::from(self.side == 1);
                 self.last_delivery = delivery;
-                let (_, handle) = got.expect("only a get has deliveries");
                 reached.backed_out += u64::from(handle == 2);
                 self.held.push((delivery, message, handle));
             }
@@ -297,6 +324,7 @@ impl Client {
                     Reason::Q_SPACE_NOT_AVAILABLE,
                     Reason::BACKED_OUT,
                     Reason::LEASE_LOST,
+                    Reason::PUBLICATION_FAILURE,
                     Reason::NO_MSG_AVAILABLE,
                 ];
                 assert!(expected.contains(&refusal.reason), "{refusal}");

@@ -71,6 +71,15 @@ impl Model {
         (number, self.body(number))
     }
 
+    /// The copies have this number and the next, and the first one's body. Their order is not checked.
+    pub fn publish(&mut self, side: usize, length: usize, in_unit: bool) -> ([Number; 2], Vec<u8>) {
+        let [(first, body), (second, _)] = [(); 2].map(|()| self.put(side, side, length, true, None));
+        if !in_unit {
+            self.sent_commit(&[first, second], &[]);
+        }
+        ([first, second], body)
+    }
+
     pub fn is_keyed(&self, number: Number) -> bool {
         self.messages[number].key.is_some()
     }
@@ -113,9 +122,10 @@ impl Model {
         }
     }
 
-    pub fn delivered(&mut self, side: usize, body: &[u8]) -> Number {
+    pub fn delivered(&mut self, side: usize, body: &[u8], is_second_copy: bool) -> Number {
         let number = usize::from_le_bytes(*body.first_chunk().expect("a body starts with its number"));
         assert!(body == self.body(number), "message {number} was changed");
+        let number = number + usize::from(is_second_copy);
         assert!(!self.overtaken.contains(&number), "message {number} came out after a later one");
         let message = &mut self.messages[number];
         assert!(!message.is_gone, "message {number} came back, or was doubled");

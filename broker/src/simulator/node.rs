@@ -10,6 +10,7 @@ use keelmq_storage::{Error, NewLog, Pinned, Reader, SegmentSize, Writer};
 use crate::engine::{Engine, Origin, Output, Recovery, Source};
 use crate::journal::{Entry, Record};
 use crate::mqsc;
+use crate::objects::Namespace;
 use crate::upkeep::Upkeep;
 
 pub struct Node {
@@ -94,6 +95,23 @@ impl Node {
                 Err(_) => self.has_failed = true,
             }
         }
+    }
+
+    /// Of the applications' queues.
+    pub fn depth(&self) -> u64 {
+        self.engine
+            .objects(Namespace::Queue, "")
+            .filter(|queue| !queue.name.starts_with("SYSTEM."))
+            .map(|queue| self.engine.depth(queue))
+            .sum()
+    }
+
+    /// The cap holds, and a backlog lacks a trigger only during a hold-off.
+    pub fn check_triggers(&self) {
+        let [queue, initq] = ["FIRST", "I"].map(|name| self.engine.find(Namespace::Queue, name).unwrap());
+        let (triggers, depth) = (self.engine.depth(initq), self.engine.depths(queue).ready);
+        assert!(triggers <= 3, "{triggers} triggers are over the cap");
+        assert!(triggers >= (depth / 2).min(3) || self.engine.is_held_off(queue), "a backlog has no trigger");
     }
 
     pub fn first_segment(&self) -> Option<String> {

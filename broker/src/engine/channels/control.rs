@@ -39,6 +39,24 @@ impl Engine {
         Ok(())
     }
 
+    /// Starts the channel of a triggered transmission queue, unless an administrator has stopped it.
+    pub(in crate::engine) fn trigger_channel(&mut self, queue: Id) {
+        let queue = &self.state.catalog[queue];
+        let mut senders =
+            self.channels.by_xmitq.get(&queue.name).into_iter().flatten().map(|id| &self.state.catalog[*id]);
+        let named = queue.attributes.text("TRIGDATA");
+        let channel = senders.find(|channel| named.is_empty() || channel.name == named);
+        let is_inactive = |channel: &&Object| {
+            self.state
+                .links
+                .find(channel.id, "")
+                .is_none_or(|link| self.state.links[link].wish == Wish::Inactive)
+        };
+        if let Some(name) = channel.filter(is_inactive).map(|channel| channel.name.clone()) {
+            _ = self.start_channel(&name);
+        }
+    }
+
     pub fn stop_channel(&mut self, name: &str, stop: Stop) -> Result<(), Refusal> {
         let channel = self.find(Namespace::Channel, name)?.id;
         let link = self.own_link(channel);
@@ -53,6 +71,7 @@ impl Engine {
                 self.qmgr().name
             ),
         );
+        self.note_channel_stopped(channel, &why.text);
         for id in self.sessions_of(channel) {
             self.with_session(id, |_, session| match &session.role {
                 Role::Sender(sender)
@@ -204,6 +223,14 @@ impl Engine {
                 run.dialling.hurry(self.now.uptime);
             }
             self.channels.due.insert(Actor::Channel(channel.id));
+        }
+        for xmitq in self.channels.by_xmitq.keys() {
+            self.state
+                .catalog
+                .find(Namespace::Queue, xmitq)
+                .map(|queue| queue.id)
+                .into_iter()
+                .for_each(|queue| self.state.touch(queue));
         }
         self.channels.due.extend(self.channels.sessions.keys().map(|id| Actor::Session(*id)));
     }

@@ -162,7 +162,13 @@ impl Engine {
             None => dialling.duds += usize::from(line.dialled),
         }
         self.run(link).dialling.next = match fault.map(|why| why.reason) {
-            Some(Reason::SEQUENCE_MISMATCH) if sends => Next::Never,
+            Some(Reason::SEQUENCE_MISMATCH) if sends => {
+                self.note_channel_stopped(
+                    line.channel,
+                    "Its ends disagree on what was delivered. DISPLAY CHSTATUS has the remedy.",
+                );
+                Next::Never
+            }
             None if sends => Next::WhenFed,
             None => Next::WhenCalled,
             Some(_) if line.dialled || sends => return self.retry_later(line.channel, link),
@@ -176,7 +182,10 @@ impl Engine {
         dialling.next =
             dialling.next_wait(object).map_or(Next::Never, |wait| Next::At(self.now.uptime + wait));
         if dialling.next == Next::Never {
-            self.notice(true, format!("{object} has used up SHORTRTY and LONGRTY, and stops. Mend the cause, and run START {object}."));
+            self.note_channel_stopped(
+                channel,
+                &format!("It has used up SHORTRTY and LONGRTY. Mend the cause, and run START {object}."),
+            );
         }
     }
 

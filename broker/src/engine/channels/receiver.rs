@@ -10,6 +10,7 @@ use bytes::Bytes;
 use keelmq_protocol::limits::MAX_PRIORITY;
 use keelmq_protocol::{
     Address, ChannelFrame, Descriptor, Feedback, MessageId, Obstacle, Piece, Reason, Refusal, Stamp,
+    check_topic,
 };
 
 use super::{Actor, Ending, Line, RECHECK, breach};
@@ -17,7 +18,7 @@ use crate::engine::Engine;
 use crate::engine::admission::{Body, NewMessage};
 use crate::engine::dead_letters::Fate;
 use crate::engine::reports::Notification;
-use crate::journal::{Envelope, Header, Id, LinkState, Record, Transit};
+use crate::journal::{Envelope, Header, Id, LinkState, Origin, Record, Transit};
 
 /// The most queue managers that send through one channel.
 const MAX_PARTNERS: usize = 1000;
@@ -186,8 +187,10 @@ impl Engine {
         if number.map_or(stamp.persistent, |number| number != last + 1) || receiver.open.count >= MAX_BATCH {
             return Err(breach("a message out of sequence"));
         }
-        let is_sound =
-            stamp.priority <= MAX_PRIORITY && stamp.user.len() <= MAX_USER && descriptor.check().is_ok();
+        let is_sound = stamp.priority <= MAX_PRIORITY
+            && stamp.user.len() <= MAX_USER
+            && descriptor.check().is_ok()
+            && stamp.publication.iter().all(|publication| check_topic(&publication.topic).is_ok());
         let destination = stamp.destination.take().filter(|address| is_sound && address.check().is_ok());
         let destination = destination.ok_or_else(|| breach("a message with a bad descriptor"))?;
         // The two clocks need not agree: what travels is the time that is left.
@@ -210,7 +213,7 @@ impl Engine {
         long.received += part.len() as u32;
         long.chunks += 1;
         if let Err(refusal) = self.check_disk(long.arrival.stamp.persistent, part.len() as u64) {
-            self.state.drop_long_body(long.id);
+            self.state.drop_body_if_unused(long.id);
             // Dropping the chunks makes room, which the same body would fill again at once.
             let wait = receiver
                 .outgrew_disk
@@ -219,7 +222,7 @@ impl Engine {
             return self.halt(line, receiver, long.arrival, Obstacle { paused: true, refusal });
         }
         self.keep(
-            Record::Chunk { message: long.id, index: long.chunks - 1 },
+            Record::Chunk { body: long.id, index: long.chunks - 1 },
             part,
             long.arrival.stamp.persistent,
         );
@@ -235,7 +238,7 @@ impl Engine {
         (receiver.halted_at, line.obstacle) = (None, None);
         let verdict = self.verdict(line, receiver, &arrival);
         if let (Verdict::Halt(_) | Verdict::Drop(_), Body::Chunked { id, .. }) = (&verdict, &body) {
-            self.state.drop_long_body(*id);
+            self.state.drop_body_if_unused(*id);
         }
         let stored = match verdict {
             Verdict::Halt(obstacle) => return self.halt(line, receiver, arrival, obstacle),
@@ -275,8 +278,12 @@ impl Engine {
             receiver.open.numbered = Some((unit, puts + 1, number, batch));
             (unit, puts)
         });
-        let envelope =
-            Envelope { feedback: stamp.feedback, ..Envelope::new(stamp.put_time, stamp.user, descriptor) };
+        let envelope = Envelope {
+            feedback: stamp.feedback,
+            publication: stamp.publication,
+            origin: Origin::Channel,
+            ..Envelope::new(stamp.put_time, stamp.user, descriptor)
+        };
         self.store_message(NewMessage {
             queue,
             message_id: stamp.id,
@@ -314,6 +321,7 @@ impl Engine {
             Ok(store) => return store,
             Err(failure) => failure,
         };
+        target.filter(|_| why.reason == Reason::Q_FULL).into_iter().for_each(|queue| self.note_full(queue));
         let channel = &self.state.catalog[line.channel];
         let why = Refusal::new(
             why.reason,
@@ -390,7 +398,7 @@ impl Engine {
         if let Some((unit, puts, number, batch)) = numbered {
             let first_sequence = self.state.take_ids(puts.into()).0;
             let receive = Record::Receive { link: line.link, number, batch, unit, first_sequence, puts };
-            self.with_reports(self.reports_of_commit(unit), |engine| engine.record(receive, true));
+            self.commit_by(unit, receive, true);
             line.after = self.tail.end();
         }
         if count > 0 {
@@ -402,6 +410,7 @@ impl Engine {
     fn halt(&mut self, line: &mut Line, receiver: &mut Receiver, arrival: Arrival, obstacle: Obstacle) {
         self.commit_batch(line, receiver);
         self.note_error(line.link, &obstacle.refusal);
+        self.note_if_stuck(line.channel, None, Some(&obstacle));
         self.say(line, ChannelFrame::Halt { obstacle: obstacle.clone() });
         (receiver.halted_at, receiver.is_discarding, line.obstacle) =
             (Some(Box::new(arrival)), true, Some(obstacle));
@@ -422,7 +431,7 @@ impl Engine {
     }
 
     pub(super) fn abandon_receiving(&mut self, receiver: Receiver) {
-        receiver.long.into_iter().for_each(|long| self.state.drop_long_body(long.id));
+        receiver.long.into_iter().for_each(|long| self.state.drop_body_if_unused(long.id));
         if let Some((unit, ..)) = receiver.open.numbered {
             self.record(Record::Rollback { unit, counted: false }, true);
         }

@@ -90,6 +90,9 @@ impl Engine {
     ) -> Result<Option<(Onward, Address)>, Refusal> {
         let route = self.resolve(address, administers)?;
         steps.extend(route.path.objects().map(|object| self.step(&self.state.catalog[object])));
+        if route.topic.is_some() && crossed == 0 {
+            return Ok(None);
+        }
         let queue = &self.state.catalog[route.path.queue];
         match self.check_queue(&route, 0, false) {
             Err(refusal) if matches!(refusal.reason, Reason::Q_FULL | Reason::Q_SPACE_NOT_AVAILABLE) => {

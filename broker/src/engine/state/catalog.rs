@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use keelmq_storage::{Extent, Position};
 
+use super::Filters;
 use crate::journal::{Id, Record};
 use crate::objects::{Attributes, Kind, Namespace};
 
@@ -57,10 +58,14 @@ impl std::fmt::Display for Object {
 
 /// A name as it must be typed in MQSC, which folds unquoted names to capitals.
 pub fn in_mqsc(name: &str) -> String {
-    if name.contains(|c: char| c.is_ascii_lowercase()) { format!("'{name}'") } else { name.to_owned() }
+    if name.contains(|c: char| !c.is_ascii_uppercase() && !c.is_ascii_digit() && !"./_%".contains(c)) {
+        format!("'{}'", name.replace('\'', "''"))
+    } else {
+        name.to_owned()
+    }
 }
 
-/// The attributes that every put and get consults, read once. Those that a type lacks are zero or false.
+/// The attributes that every put and get consults, read once. One that a type lacks forbids nothing.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Rules {
     pub put: bool,
@@ -85,20 +90,24 @@ pub struct Rules {
     pub max_wait: Duration,
     pub shed_below: u8,
     pub exclusive: bool,
+    pub triggers: bool,
+    pub high_depth: u64,
+    pub low_depth: u64,
 }
 
 impl Rules {
     fn of(kind: Kind, attributes: &Attributes) -> Self {
         Self {
-            put: attributes.text("PUT") == "ENABLED",
-            get: attributes.text("GET") == "ENABLED",
+            put: attributes.text("PUT") != "DISABLED",
+            get: attributes.text("GET") != "DISABLED",
             default_priority: attributes.number("DEFPRTY") as u8,
             default_persistent: attributes.text("DEFPSIST") == "YES",
             max_depth: attributes.number("MAXDEPTH"),
             max_length: attributes.number("MAXMSGL"),
             fifo: attributes.text("MSGDLVSQ") == "FIFO",
             shared: attributes.flag("SHARE"),
-            temporary: kind == Kind::LocalQueue && attributes.text("DEFTYPE") == "TEMPDYN",
+            temporary: (kind == Kind::LocalQueue && attributes.text("DEFTYPE") == "TEMPDYN")
+                || attributes.text("DURABLE") == "NO",
             transmits: kind == Kind::LocalQueue
                 && attributes.text("USAGE") == "XMITQ"
                 && attributes.text("DEFTYPE") != "TEMPDYN",
@@ -112,6 +121,9 @@ impl Rules {
             max_wait: Duration::from_millis(attributes.number("MAXWAIT")),
             shed_below: attributes.number("SHEDPRTY") as u8,
             exclusive: attributes.flag("EXCLUSIVE"),
+            triggers: attributes.flag("TRIGGER") && attributes.text("TRIGTYPE") != "NONE",
+            high_depth: (attributes.number("MAXDEPTH") * attributes.number("QDEPTHHI")).div_ceil(100).max(1),
+            low_depth: attributes.number("MAXDEPTH") * attributes.number("QDEPTHLO") / 100,
         }
     }
 
@@ -126,6 +138,9 @@ pub struct Catalog {
     objects: HashMap<Id, Object>,
     names: BTreeMap<Namespace, BTreeMap<String, Id>>,
     qmgr: Option<Id>,
+    /// The topic objects, by their strings.
+    pub topics: BTreeMap<String, Id>,
+    pub filters: Filters,
     /// The end of the last record that changed a definition.
     pub changed_at: Position,
 }
@@ -137,12 +152,25 @@ impl Catalog {
             self.qmgr = Some(object.id);
         }
         self.names.entry(object.kind.namespace()).or_default().insert(object.name.clone(), object.id);
+        // Neither string ever changes, and the supplied patterns have none.
+        match (object.kind, object.attributes.text("TOPICSTR"), object.attributes.text("FILTER")) {
+            (Kind::Topic, topic, _) if !topic.is_empty() => {
+                _ = self.topics.insert(topic.to_owned(), object.id)
+            }
+            (Kind::Subscription, _, filter) if !filter.is_empty() => self.filters.insert(filter, object.id),
+            _ => {}
+        }
         self.objects.insert(object.id, object)
     }
 
     pub fn remove(&mut self, id: Id) -> Option<Object> {
         let object = self.objects.remove(&id)?;
         self.names.entry(object.kind.namespace()).or_default().remove(&object.name);
+        match (object.kind, object.attributes.text("FILTER")) {
+            (Kind::Topic, _) => _ = self.topics.remove(object.attributes.text("TOPICSTR")),
+            (Kind::Subscription, filter) if !filter.is_empty() => self.filters.remove(filter, id),
+            _ => {}
+        }
         Some(object)
     }
 

@@ -17,7 +17,7 @@ impl State {
         let (queue, sequence) = match self.messages.headers.get(&slot) {
             _ if matches!(entry.status, Status::Pending | Status::Damaged) => return None,
             // A channel keeps the order by itself, and would crawl at one message a round trip.
-            Some(Header::Transit(_)) => return None,
+            Some(Header::Transit(_) | Header::Retained(_) | Header::Trigger(_)) => return None,
             Some(Header::Dead(death)) => death.backout.as_ref()?.held_turn?,
             None if has_left_its_key => return None,
             None => (self.queue_of(slot).id, entry.place.sequence()),

@@ -4,7 +4,7 @@
 //! is worked out here, from its verdict, its key and its delay.
 
 use super::{Messages, Slot, State, Status};
-use crate::journal::Header;
+use crate::journal::{Header, Id};
 
 impl State {
     pub(super) fn relink(&mut self, slot: Slot, change: impl FnOnce(&mut Messages)) {
@@ -15,10 +15,13 @@ impl State {
         self.link(slot);
     }
 
-    /// A delay is served on the queue that the message is for, and not on the way there.
+    /// A sender's delay is served on the queue that the message is for, and not on the way there.
     fn due_time(&self, slot: Slot) -> Option<u64> {
-        let due = self.messages.histories.get(&slot)?.due;
-        due.filter(|_| !matches!(self.messages.headers.get(&slot), Some(Header::Transit(_))))
+        let history = self.messages.histories.get(&slot)?;
+        let has_failed = history.retries > 0 || self.messages[slot].backout_count > 0;
+        history
+            .due
+            .filter(|_| has_failed || !matches!(self.messages.headers.get(&slot), Some(Header::Transit(_))))
     }
 
     pub(super) fn link(&mut self, slot: Slot) {
@@ -26,7 +29,7 @@ impl State {
         if self.messages[slot].status.is_queued() {
             self.expiring.extend(self.messages.expiry_times.get(&slot).map(|time| (*time, id)));
             self.messages[slot].status = if self.messages.verdict(slot).is_some() {
-                self.parked.insert(id);
+                self.parked.insert((queue, id));
                 Status::Parked
             } else if self.is_behind_its_key(slot) {
                 Status::Blocked
@@ -38,6 +41,7 @@ impl State {
                 Status::Ready
             };
         }
+        self.touch_key(queue);
         self.queues[queue as usize].link(slot, &self.messages);
     }
 
@@ -48,10 +52,42 @@ impl State {
             self.expiring.remove(&(*time, entry.id));
         }
         match entry.status {
-            Status::Parked => _ = self.parked.remove(&entry.id),
+            Status::Parked => _ = self.parked.remove(&(entry.queue, entry.id)),
             Status::Delayed => {
                 _ = self.delayed.remove(&(self.due_time(slot).expect("it is delayed"), entry.id))
             }
+            _ => {}
+        }
+    }
+
+    /// Has the engine look at a queue's triggers and events again.
+    pub fn touch(&mut self, queue: Id) {
+        self.queue_keys.get(&queue).copied().into_iter().for_each(|key| self.touch_key(key));
+    }
+
+    pub(super) fn touch_key(&mut self, key: u32) {
+        let queue = &mut self.queues[key as usize];
+        if !std::mem::replace(&mut queue.is_touched, true) {
+            self.touched.push(queue.id);
+        }
+    }
+
+    pub fn next_touched(&mut self) -> Option<Id> {
+        let key = std::iter::from_fn(|| self.touched.pop()).find_map(|queue| self.queue_keys.get(&queue))?;
+        let queue = &mut self.queues[*key as usize];
+        queue.is_touched = false;
+        Some(queue.id)
+    }
+
+    /// Before a message is removed or moved.
+    pub(super) fn note_departure(&mut self, slot: Slot) {
+        let (id, key, length) = (self.messages[slot].id, self.messages[slot].queue, self.body_length(slot));
+        let queue = &mut self.queues[key as usize];
+        (queue.bytes, queue.departed) = (queue.bytes - u64::from(length), queue.departed + 1);
+        self.touch_key(key);
+        match self.messages.headers.get(&slot) {
+            Some(Header::Retained(topic)) => _ = self.retained.remove(&(topic.clone(), id)),
+            Some(Header::Trigger(queue)) => self.ended_triggers.push((*queue, id)),
             _ => {}
         }
     }

@@ -1,6 +1,5 @@
 //! Every stored message of every queue: a 64-byte entry, and side tables for what few messages have.
 
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -109,33 +108,11 @@ impl Content {
     }
 }
 
-#[derive(Debug, Clone)]
-pub enum Chunk {
-    Logged(Extent),
-    Memory(Bytes),
-}
-
-impl Chunk {
-    pub fn length(&self) -> u32 {
-        match self {
-            Self::Logged(extent) => extent.body_length(),
-            Self::Memory(bytes) => bytes.len() as u32,
-        }
-    }
-}
-
-/// A body that is stored in parts.
-#[derive(Debug, Default)]
-pub struct LongBody {
-    /// None until its message exists.
-    pub length: Option<u32>,
-    pub chunks: BTreeMap<u32, Chunk>,
-}
-
 #[derive(Debug, Default)]
 pub struct Messages {
     entries: Pages<Entry>,
     by_id: HashTable<Slot>,
+    /// By queue too, since all copies of a publication have one id.
     by_message_id: HashTable<Slot>,
     /// Clients choose part of a message id, so its hash is keyed. No result depends on the key.
     keyed: RandomState,
@@ -146,6 +123,8 @@ pub struct Messages {
     /// The link and the number of each bound message.
     pub bindings: HashMap<Slot, (Id, u64)>,
     pub headers: HashMap<Slot, Header>,
+    /// The ids of chunked bodies.
+    pub bodies: HashMap<Slot, Id>,
     pub keys: HashMap<Slot, Arc<str>>,
     pub histories: HashMap<Slot, History>,
     /// The envelopes of those that ask for reports, without their properties.
@@ -188,26 +167,45 @@ impl Messages {
     }
 
     pub fn insert(&mut self, entry: Entry) -> Slot {
-        let (id, message_id) = (entry.id, entry.message_id);
+        let id = entry.id;
         let slot = Slot(u32::try_from(self.entries.insert(entry)).expect("puts are refused before this"));
-        let (entries, keyed) = (&self.entries, &self.keyed);
-        self.by_id.insert_unique(hash_id(id), slot, |slot| hash_id(entries[slot.0 as usize].id));
-        let rehash = |slot: &Slot| keyed.hash_one(entries[slot.0 as usize].message_id);
-        self.by_message_id.insert_unique(keyed.hash_one(message_id), slot, rehash);
+        self.by_id.insert_unique(hash_id(id), slot, |slot| hash_id(self.entries[slot.0 as usize].id));
+        self.index_message_id(slot);
         slot
     }
 
+    fn index_message_id(&mut self, slot: Slot) {
+        let hash = |slot: &Slot| {
+            let entry = &self.entries[slot.0 as usize];
+            self.keyed.hash_one((entry.queue, entry.message_id))
+        };
+        self.by_message_id.insert_unique(hash(&slot), slot, hash);
+    }
+
+    fn unindex_message_id(&mut self, slot: Slot) {
+        let hash = self.keyed.hash_one((self[slot].queue, self[slot].message_id));
+        self.by_message_id.find_entry(hash, |other| *other == slot).expect("every entry is indexed").remove();
+    }
+
+    pub fn change_queue(&mut self, slot: Slot, queue: u32) {
+        self.unindex_message_id(slot);
+        self[slot].queue = queue;
+        self.index_message_id(slot);
+    }
+
     pub fn remove(&mut self, slot: Slot) -> (Entry, Option<Arc<Content>>) {
+        self.unindex_message_id(slot);
         let entry = self.entries.remove(slot.0 as usize);
-        let hashes = [hash_id(entry.id), self.keyed.hash_one(entry.message_id)];
-        for (index, hash) in [&mut self.by_id, &mut self.by_message_id].into_iter().zip(hashes) {
-            index.find_entry(hash, |other| *other == slot).expect("every entry is indexed").remove();
-        }
+        self.by_id
+            .find_entry(hash_id(entry.id), |other| *other == slot)
+            .expect("every entry is indexed")
+            .remove();
         forget(&mut self.correl_ids, slot);
         forget(&mut self.expiry_times, slot);
         forget(&mut self.units, slot);
         forget(&mut self.bindings, slot);
         forget(&mut self.headers, slot);
+        forget(&mut self.bodies, slot);
         forget(&mut self.keys, slot);
         forget(&mut self.histories, slot);
         forget(&mut self.report_requests, slot);
@@ -227,9 +225,11 @@ impl Messages {
     }
 
     /// In no particular order.
-    pub fn with_message_id(&self, message_id: MessageId) -> impl Iterator<Item = Slot> {
-        let candidates = self.by_message_id.iter_hash(self.keyed.hash_one(message_id));
-        candidates.copied().filter(move |slot| self[*slot].message_id == message_id)
+    pub fn with_message_id(&self, queue: u32, message_id: MessageId) -> impl Iterator<Item = Slot> {
+        let candidates = self.by_message_id.iter_hash(self.keyed.hash_one((queue, message_id)));
+        candidates
+            .copied()
+            .filter(move |slot| (self[*slot].queue, self[*slot].message_id) == (queue, message_id))
     }
 }
 

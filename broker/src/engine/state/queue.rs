@@ -61,6 +61,10 @@ pub struct Queue {
     pub depth: u64,
     /// Of its messages' bodies.
     pub bytes: u64,
+    /// The messages that have left it since the start.
+    pub departed: u64,
+    /// Whether it is among the state's touched queues.
+    pub is_touched: bool,
     by_status: [u64; Status::Damaged as usize + 1],
     ready_by_priority: [u64; 10],
     /// The end of the last record that made an older message deliverable, or defined the queue.
@@ -78,6 +82,8 @@ impl Queue {
             hidden: BTreeSet::new(),
             depth: 0,
             bytes: 0,
+            departed: 0,
+            is_touched: false,
             by_status: Default::default(),
             ready_by_priority: Default::default(),
             released_at: Position::default(),
@@ -154,9 +160,7 @@ impl Queue {
 
     /// The first with this id that nobody has, even if no get could take it.
     pub fn queued_with_id(key: u32, id: MessageId, messages: &Messages) -> Option<Slot> {
-        let here = messages
-            .with_message_id(id)
-            .filter(|slot| messages[*slot].queue == key && messages[*slot].status.is_queued());
+        let here = messages.with_message_id(key, id).filter(|slot| messages[*slot].status.is_queued());
         here.min_by_key(|slot| messages[*slot].place)
     }
 
@@ -197,10 +201,9 @@ impl Queue {
 }
 
 fn by_message_id(key: u32, selector: &Selector, messages: &Messages) -> impl Iterator<Item = Slot> {
-    let candidates = selector.message_id.into_iter().flat_map(|id| messages.with_message_id(id));
+    let candidates = selector.message_id.into_iter().flat_map(move |id| messages.with_message_id(key, id));
     candidates.filter(move |slot| {
         let correl_id = messages.correl_ids.get(slot).map(Arc::as_ref);
-        messages[*slot].queue == key
-            && selector.correl_id.as_ref().is_none_or(|wanted| Some(wanted) == correl_id)
+        selector.correl_id.as_ref().is_none_or(|wanted| Some(wanted) == correl_id)
     })
 }

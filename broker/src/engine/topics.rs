@@ -1,0 +1,350 @@
+//! Publishing: the settings that a topic string inherits, who gets a copy, and what a full subscriber does.
+//!
+//! Invariant: a publication is decided whole before any of it is stored, and is then one step with one body.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use keelmq_protocol::{Quoted, Reason, Refusal, check_topic};
+
+use super::Engine;
+use super::admission::{Body, NewMessage};
+use super::dead_letters::Fate;
+use super::routing::{Path, Route};
+use super::state::{Filters, Object, Slot, Status, literal_levels};
+use crate::journal::{Header, Id, Record, Transit};
+use crate::objects::{Attributes, BASE_TOPIC, Kind, Namespace, RETAINED_QUEUE, TPSTATUS, Value};
+
+/// The topic objects at and above a topic string, nearest first.
+pub(super) struct Lineage<'a>(Vec<&'a Object>);
+
+impl<'a> Lineage<'a> {
+    /// The nearest object that does not leave this attribute to its parent. The base topic leaves none.
+    pub fn source(&self, name: &str) -> &'a Object {
+        let is_set = |object: &&Object| match object.attributes.get(name) {
+            Some(Value::Text(text)) => !["", "ASPARENT"].contains(&text.as_str()),
+            value => value != Some(&Value::Time(0)),
+        };
+        self.0.iter().copied().find(is_set).unwrap_or(self.0[self.0.len() - 1])
+    }
+
+    pub fn text(&self, name: &str) -> &'a str {
+        self.source(name).attributes.text(name)
+    }
+
+    pub fn number(&self, name: &str) -> u64 {
+        self.source(name).attributes.number(name)
+    }
+
+    pub fn nearest(&self) -> &'a Object {
+        self.0[0]
+    }
+
+    /// Whether a WILDCARD(BLOCK) hides the topic from this filter.
+    fn hides_from(&self, filter: &str) -> bool {
+        let blocker = self.0.iter().find(|object| object.attributes.text("WILDCARD") == "BLOCK");
+        blocker.map(|object| object.attributes.text("TOPICSTR")).is_some_and(|topic| {
+            !topic.is_empty() && literal_levels(filter).count() < topic.split('/').count()
+        })
+    }
+
+    pub fn check_allows(&self, attribute: &str, allowing: &str, reason: Reason) -> Result<(), Refusal> {
+        let (object, value) = (self.source(attribute), self.text(attribute));
+        if value == allowing {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            reason,
+            format!(
+                "{object} has {attribute}({value}). Allow it with ALTER {object} {attribute}({allowing})."
+            ),
+        ))
+    }
+}
+
+/// Where one copy of a message goes.
+#[derive(Debug)]
+pub(super) struct Copy {
+    pub queue: Id,
+    pub header: Option<Header>,
+    pub persistent: bool,
+    pub subscription: Option<Id>,
+}
+
+impl Engine {
+    pub(super) fn lineage(&self, topic: &str) -> Lineage<'_> {
+        let catalog = &self.state.catalog;
+        let ends = [topic.len()].into_iter().chain(topic.rmatch_indices('/').map(|(end, _)| end));
+        let defined = ends.filter_map(|end| catalog.topics.get(&topic[..end])).map(|id| &catalog[*id]);
+        Lineage(defined.chain(catalog.find(Namespace::Topic, BASE_TOPIC)).collect())
+    }
+
+    /// The handle stands on the base topic, so that no other topic object is kept from being deleted.
+    pub(super) fn route_to_topic(&self, topic: &str) -> Result<Route, Refusal> {
+        check_topic(topic)?;
+        Ok(Route {
+            path: Path::to(self.find(Namespace::Topic, BASE_TOPIC)?.id),
+            onward: None,
+            topic: Some(topic.into()),
+        })
+    }
+
+    /// Decides what becomes of each subscriber's copy, or that nobody gets one.
+    pub(super) fn plan_publication(
+        &self,
+        route: &Route,
+        length: u64,
+        persistent: bool,
+        retain: bool,
+    ) -> Result<Vec<Copy>, Refusal> {
+        let (topic, catalog) =
+            (route.topic.as_ref().expect("the route leads to a topic"), &self.state.catalog);
+        let lineage = self.lineage(topic);
+        lineage.check_allows("PUB", "ENABLED", Reason::PUT_INHIBITED)?;
+        self.check_way_in(route, length)?;
+        let (mut copies, mut planned) = (Vec::new(), BTreeMap::new());
+        for subscription in catalog.filters.matching(topic).into_iter().map(|id| &catalog[id]) {
+            if !lineage.hides_from(subscription.attributes.text("FILTER")) {
+                copies.extend(self.plan_copy(subscription, &lineage, length, persistent, &mut planned)?);
+            }
+        }
+        if retain {
+            let queue = self.find_as(Kind::LocalQueue, RETAINED_QUEUE)?.id;
+            if self.retained_on(topic).next().is_none() {
+                self.check_queue(&Route::to(queue), length, persistent)?;
+            }
+            copies.push(Copy {
+                queue,
+                header: Some(Header::Retained(Arc::clone(topic))),
+                persistent,
+                subscription: None,
+            });
+        }
+        Ok(copies)
+    }
+
+    /// None skips this subscriber. `planned` counts the copies that each queue is to get before this one.
+    fn plan_copy(
+        &self,
+        subscription: &Object,
+        lineage: &Lineage,
+        length: u64,
+        persistent: bool,
+        planned: &mut BTreeMap<Id, u64>,
+    ) -> Result<Option<Copy>, Refusal> {
+        let mut claim_room = |queue: Id| {
+            let earlier = planned.entry(queue).or_default();
+            self.check_room(queue, *earlier, length).map(|()| *earlier += 1)
+        };
+        let destination = subscription.destination();
+        let placed = self.resolve(&destination, true).and_then(|route| {
+            let persistent = persistent && !self.state.catalog[route.path.queue].rules.temporary;
+            self.check_queue(&route, length, persistent)?;
+            claim_room(route.path.queue)?;
+            let header = route
+                .onward
+                .map(|destination| Header::Transit(Transit { destination, hops: 0, may_lighten: true }));
+            Ok(Copy { queue: route.path.queue, header, persistent, subscription: Some(subscription.id) })
+        });
+        let why = match placed {
+            Ok(copy) => return Ok(Some(copy)),
+            Err(why) => why,
+        };
+        let stays = match self.fate(lineage.source("USEDLQ"), &why, length as u32, persistent, false) {
+            Fate::DeadLetter(queue) => match claim_room(queue) {
+                Ok(()) => {
+                    let header = Some(Header::Dead(self.death(subscription, &why, &destination).into()));
+                    return Ok(Some(Copy { queue, header, persistent, subscription: None }));
+                }
+                Err(full) => format!("{} Nor can it be dead-lettered: {}", why.text, full.text),
+            },
+            Fate::Stay(both) => both.text,
+            Fate::Drop => unreachable!("a copy is not droppable"),
+        };
+        let setting = if persistent { "PMSGDLV" } else { "NPMSGDLV" };
+        let delivery = lineage.text(setting);
+        if delivery == "ALLAVAIL" || (delivery == "ALLDUR" && subscription.rules.temporary) {
+            return Ok(None);
+        }
+        let text = format!(
+            "Nobody gets the publication, because {subscription} cannot take it and {} has {setting}({delivery}). {stays}",
+            lineage.source(setting)
+        );
+        Err(Refusal { cause: Some(why.reason), ..Refusal::new(Reason::PUBLICATION_FAILURE, text) })
+    }
+
+    /// `pattern` has all but each copy's own fields. `unit_for` enlists a copy, given its persistence.
+    pub(super) fn store_copies(
+        &mut self,
+        copies: Vec<Copy>,
+        mut pattern: NewMessage,
+        mut unit_for: impl FnMut(&mut Self, bool) -> Option<(Id, u32)>,
+    ) {
+        let stands_alone = matches!(&copies[..], [Copy { subscription: Some(_), persistent, .. }] if *persistent == pattern.persistent);
+        // A copy that is not persistent waits for the body, and so for the step that makes the others durable.
+        if let Body::Inline(bytes) = &pattern.body
+            && !stands_alone
+            && !copies.is_empty()
+        {
+            let (id, length) = (self.state.take_ids(1), bytes.len() as u32);
+            self.keep(Record::Chunk { body: id, index: 0 }, bytes.clone(), pattern.persistent);
+            pattern.body = Body::Chunked { id, length };
+        }
+        for Copy { queue, header, persistent, subscription } in copies {
+            subscription.into_iter().for_each(|id| self.activity_of(id).tally.copies += 1);
+            let (unit, is_kept) = (unit_for(self, persistent), matches!(header, Some(Header::Retained(_))));
+            let mut copy = NewMessage { queue, header, persistent, unit, ..pattern.clone() };
+            if is_kept {
+                (copy.due, copy.envelope.reports) = (None, Default::default());
+            }
+            self.store_message(copy);
+        }
+        if let Body::Chunked { id, .. } = pattern.body {
+            self.state.drop_body_if_unused(id);
+        }
+    }
+
+    /// The committed publications that are kept for a topic. Between steps there is one at most.
+    fn retained_on(&self, topic: &str) -> impl Iterator<Item = Slot> {
+        let kept = self.state.retained.range((Arc::from(topic), Id(0))..=(Arc::from(topic), Id(u64::MAX)));
+        kept.filter_map(|((_, message), _)| self.state.messages.find(*message))
+            .filter(|slot| self.state.messages[*slot].status != Status::Pending)
+    }
+
+    /// Removes all but the newest `keep`, and returns how many.
+    pub fn retire_retained(&mut self, topic: &str, keep: usize) -> usize {
+        let mut kept: Vec<_> = self
+            .retained_on(topic)
+            .map(|slot| &self.state.messages[slot])
+            .map(|entry| (entry.place.sequence(), entry.id, entry.is_persistent()))
+            .collect();
+        kept.sort_unstable();
+        kept.truncate(kept.len().saturating_sub(keep));
+        kept.iter().for_each(|&(_, message, persistent)| self.record(Record::Remove { message }, persistent));
+        kept.len()
+    }
+
+    fn retained_matching(&self, filter: &str) -> impl Iterator<Item = (&Arc<str>, Id)> {
+        let (stem, tree) = (literal_levels(filter).collect::<Vec<_>>().join("/"), Filters::of(filter));
+        let near = self
+            .state
+            .retained
+            .range((Arc::from(stem.as_str()), Id(0))..)
+            .take_while(move |((topic, _), _)| topic.starts_with(&stem));
+        near.filter(move |((topic, _), _)| !tree.matching(topic).is_empty())
+            .map(|((topic, message), _)| (topic, *message))
+    }
+
+    /// Gives a new subscription what is kept for its filter. Returns how many its queue refused.
+    pub(super) fn send_retained(&mut self, subscription: Id) -> usize {
+        let filter = self.state.catalog[subscription].attributes.text("FILTER").to_owned();
+        let kept: Vec<_> =
+            self.retained_matching(&filter).map(|(topic, message)| (Arc::clone(topic), message)).collect();
+        let mut refused = 0;
+        for (topic, message) in kept {
+            let (lineage, messages) = (self.lineage(&topic), &self.state.messages);
+            let is_current = |slot: &Slot| {
+                messages[*slot].status.is_queued() && !self.state.is_expired(*slot, self.now.wall)
+            };
+            let Some(slot) =
+                messages.find(message).filter(|slot| is_current(slot) && !lineage.hides_from(&filter))
+            else {
+                continue;
+            };
+            let (entry, length) = (&messages[slot], self.state.body_length(slot));
+            let Ok(Some(copy)) = self.plan_copy(
+                &self.state.catalog[subscription],
+                &lineage,
+                length.into(),
+                entry.is_persistent(),
+                &mut BTreeMap::new(),
+            ) else {
+                refused += 1;
+                continue;
+            };
+            let mut envelope = self.state.retained[&(topic, message)].clone();
+            envelope.publication.iter_mut().for_each(|publication| publication.retained = true);
+            self.store_message(NewMessage {
+                queue: copy.queue,
+                message_id: entry.message_id,
+                persistent: copy.persistent,
+                priority: entry.priority,
+                expires_at: messages.expiry_times.get(&slot).copied(),
+                due: None,
+                header: copy.header,
+                envelope,
+                body: Body::Chunked { id: messages.bodies[&slot], length },
+                unit: None,
+            });
+        }
+        refused
+    }
+
+    /// A string without wildcards always has a row. A filter lists the defined and the retained topics.
+    pub fn topic_status(&self, filter: &str) -> Vec<(String, Attributes)> {
+        let (tree, catalog) = (Filters::of(filter), &self.state.catalog);
+        let defined =
+            catalog.topics.keys().map(String::as_str).filter(|topic| !tree.matching(topic).is_empty());
+        let itself = Some(filter).filter(|_| literal_levels(filter).count() == filter.split('/').count());
+        let topics: std::collections::BTreeSet<&str> =
+            defined.chain(self.retained_matching(filter).map(|(topic, _)| &**topic)).chain(itself).collect();
+        let row = |topic: &str| {
+            let (lineage, mut values) = (self.lineage(topic), Attributes::default());
+            for name in TPSTATUS.iter().map(|attribute| attribute.name) {
+                values.set(
+                    name,
+                    match name {
+                        "ADMIN" => Value::Text(lineage.nearest().name.clone()),
+                        "RETAINED" => Value::Text(
+                            if self.retained_on(topic).next().is_some() { "YES" } else { "NO" }.into(),
+                        ),
+                        "SUBCOUNT" => Value::Number(
+                            catalog
+                                .filters
+                                .matching(topic)
+                                .iter()
+                                .filter(|id| !lineage.hides_from(catalog[**id].attributes.text("FILTER")))
+                                .count() as u64,
+                        ),
+                        _ => lineage.source(name).attributes.get(name).expect("a topic has it").clone(),
+                    },
+                );
+            }
+            (topic.to_owned(), values)
+        };
+        topics.into_iter().map(row).collect()
+    }
+
+    /// Refuses a topic object that would not fit the tree.
+    pub(super) fn check_topic_object(&self, new: &Object, old: Option<&Object>) -> Result<(), Refusal> {
+        let topic = new.attributes.text("TOPICSTR");
+        if old.is_some_and(|old| old.attributes.text("TOPICSTR") != topic) {
+            return Err(Refusal::new(
+                Reason::TOPIC_STRING_ERROR,
+                format!("The TOPICSTR of {new} cannot change. Delete it, and define it again."),
+            ));
+        }
+        if new.name == BASE_TOPIC {
+            let inherited = new.attributes.names().find(|name| new.attributes.text(name) == "ASPARENT");
+            return inherited.map_or(Ok(()), |name| {
+                Err(Refusal::new(
+                    Reason::ATTRIBUTE_MISSING,
+                    format!("{new} has no parent. Give {name} a value."),
+                ))
+            });
+        }
+        check_topic(topic)
+            .map_err(|why| Refusal::new(why.reason, format!("{new} needs a TOPICSTR. {}", why.text)))?;
+        match self.state.catalog.topics.get(topic).filter(|other| **other != new.id) {
+            Some(other) => Err(Refusal::new(
+                Reason::OBJECT_ALREADY_EXISTS,
+                format!(
+                    "{} has the TOPICSTR {} already. Alter that one.",
+                    self.state.catalog[*other],
+                    Quoted(topic)
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+}

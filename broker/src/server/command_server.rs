@@ -1,0 +1,89 @@
+//! Runs the MQSC that is put on the command queue, and answers on each command's reply-to queue.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelmq_protocol::limits::MAX_SCRIPT;
+use keelmq_protocol::{Descriptor, Outcome, OutputFormat, Response};
+use keelmq_storage::{Pinned, Reader};
+
+use super::commands;
+use super::shared::Shared;
+use crate::engine::{Engine, Outgoing, Peer, Source};
+use crate::journal::{Entry, Envelope, Origin, Record};
+use crate::mqsc::Report;
+
+const JSON: &str = "application/json";
+
+pub async fn run(shared: Arc<Shared>) {
+    loop {
+        while let Some(command) = shared.with_engine(Engine::next_command) {
+            serve(&shared, command).await;
+        }
+        shared.command_arrived.notified().await;
+    }
+}
+
+async fn serve(shared: &Arc<Shared>, command: Outgoing) {
+    let (message, reading) = (command.stored, Arc::clone(shared));
+    let Ok(Some(read)) =
+        tokio::task::spawn_blocking(move || reading.wait_for_sync().then(|| read(&command, &reading.reader)))
+            .await
+    else {
+        return;
+    };
+    let taken = shared.with_engine(|engine| engine.take_command(message, read.is_ok()));
+    let (Ok((envelope, script)), Some(taken)) =
+        (read.inspect_err(|error| tracing::error!("Set aside a command: {error:#}")), taken)
+    else {
+        return;
+    };
+    let peer = match envelope.origin {
+        // A report or a reply is no command, and answering it could start an endless exchange.
+        Origin::Broker => return,
+        // Another broker's word for who sent it carries no authority here.
+        Origin::Channel => Peer { user: "".into(), administers: false },
+        origin => Peer { user: Arc::clone(&envelope.user), administers: origin == Origin::Administrator },
+    };
+    let wants_json =
+        envelope.properties.get("format").is_some_and(|format| format.eq_ignore_ascii_case("json"));
+    let (format, content_type) =
+        if wants_json { (OutputFormat::Json, JSON) } else { (OutputFormat::Text, "text/plain") };
+    let (outcome, body) = match commands::run(shared, &peer, script, format, 1).await {
+        Ok((Response::Output { outcome }, body)) => (outcome, body),
+        Ok(_) => unreachable!("a script has output"),
+        Err(refusal) => (Outcome::Failed, Report::refused(refusal).render(format).into()),
+    };
+    let outcome = if outcome == Outcome::Done { "done" } else { "failed" };
+    let answer = Descriptor {
+        content_type: Some(content_type.into()),
+        properties: [("outcome".into(), outcome.into())].into(),
+        ..Descriptor::default()
+    };
+    shared.with_engine(|engine| engine.answer_command(&envelope, taken, answer, body));
+}
+
+/// The script is None if it is too long.
+fn read(command: &Outgoing, reader: &Reader) -> anyhow::Result<(Envelope, Option<Bytes>)> {
+    let fetch = |pinned: &Pinned| reader.read(std::slice::from_ref(pinned)).remove(0);
+    let (envelope, mut body) = match &command.content {
+        Source::Memory(content) => (content.envelope.clone(), content.body.to_vec()),
+        Source::Log(pinned) => {
+            let record = fetch(pinned)?;
+            let Record::Message { envelope, .. } = Entry::decode(&record.fields)?.record else {
+                anyhow::bail!("its record is no message")
+            };
+            (envelope, record.body.into())
+        }
+    };
+    if command.length > MAX_SCRIPT {
+        return Ok((envelope, None));
+    }
+    for chunk in &command.chunks {
+        body.extend(match chunk {
+            Source::Memory(bytes) => bytes.clone(),
+            Source::Log(pinned) => fetch(pinned)?.body,
+        });
+    }
+    Ok((envelope, Some(body.into())))
+}

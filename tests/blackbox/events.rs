@@ -1,0 +1,103 @@
+//! Events, and the command server.
+
+use keelmq_client::{Message, Reason};
+use keelmq_harness::BrokerProcess;
+
+use crate::support::*;
+
+async fn events(broker: &BrokerProcess, kind: &str) -> Vec<serde_json::Value> {
+    let queue = admin(broker).await.queue(format!("SYSTEM.ADMIN.{kind}.EVENT")).await.unwrap();
+    browse_all(&queue).await.iter().map(|event| serde_json::from_slice(event.body()).unwrap()).collect()
+}
+
+async fn names(broker: &BrokerProcess, kind: &str) -> Vec<String> {
+    events(broker, kind).await.iter().map(|event| event["event"].as_str().unwrap().to_owned()).collect()
+}
+
+#[tokio::test]
+async fn depth_events_fire_once_and_are_rearmed_by_draining() {
+    let broker = broker("DEFINE QLOCAL(Q) MAXDEPTH(10)").await;
+    let queue = open(&broker, "Q").await;
+    put_all(&queue, vec!["x"; 7]).await;
+    assert!(names(&broker, "PERFM").await.is_empty());
+    for _ in 0..6 {
+        _ = queue.put("x").await;
+    }
+    keelmq(&broker, &["get", "Q", "--count", "8"], "");
+    put_all(&queue, vec!["x"; 6]).await;
+    assert_eq!(
+        names(&broker, "PERFM").await,
+        ["queue_depth_high", "queue_full", "queue_depth_low", "queue_depth_high"]
+    );
+    let high = &events(&broker, "PERFM").await[0];
+    assert!(
+        high["reason"] == 2224
+            && high["queue"] == "Q"
+            && high["depth"] == 8
+            && broker.log().contains("QLOCAL(Q) is filling")
+    );
+}
+
+#[tokio::test]
+async fn other_events_reach_their_queues_and_a_flood_is_bounded_and_sets_off_nothing() {
+    let broker = broker("DEFINE QLOCAL(BO) MAXDEPTH(9999)\nDEFINE QLOCAL(Q) BOQNAME(BO)\nALTER QMGR DEADQ(BO)\nDEFINE SUB(S) TOPICSTR('t') DEST(MISSING)
+        DEFINE CHANNEL(C) CHLTYPE(RCVR)\nSTOP CHANNEL(C)\nALTER QLOCAL(SYSTEM.ADMIN.QMGR.EVENT) MAXDEPTH(5)").await;
+    let queue = open(&broker, "Q").await;
+    keelmq(&broker, &["publish", "t", "--body", "x"], "");
+    assert_eq!(names(&broker, "CHANNEL").await, ["channel_stopped"]);
+    assert!(
+        events(&broker, "QMGR")
+            .await
+            .iter()
+            .any(|event| event["event"] == "dead_lettered" && event["reason"] == 2085)
+    );
+    put_all(&queue, vec!["x"; 2000]).await;
+    queue
+        .workers()
+        .concurrency(200)
+        .until_empty()
+        .run(async |_| keelmq_client::Verdict::Reject("bad".into()))
+        .await
+        .unwrap();
+    assert_eq!(names(&broker, "QMGR").await, ["backed_out"; 5]);
+    assert!(names(&broker, "PERFM").await.is_empty() && figure(&broker, "BO", "curdepth").await == 2001);
+    assert!(broker.log().contains("more such events were left out"));
+}
+
+#[tokio::test]
+async fn a_log_that_nears_its_limit_is_an_event() {
+    let broker = broker("DEFINE QLOCAL(Q)\nALTER QMGR MAXLOGSZ(3MB)").await;
+    keelmq(&broker, &["put", "Q"], ("x".repeat(50_000) + "\n").repeat(55));
+    eventually("the disk is low", async || names(&broker, "QMGR").await == ["disk_low"]).await;
+}
+
+#[tokio::test]
+async fn a_command_runs_with_its_senders_authority_and_an_undeliverable_reply_is_a_dead_letter() {
+    let broker = broker(
+        "DEFINE QALIAS(DOOR) TARGET(SYSTEM.ADMIN.COMMAND.QUEUE)\nDEFINE QLOCAL(DLQ)\nALTER QMGR DEADQ(DLQ)",
+    )
+    .await;
+    let commands = admin(&broker).await.queue("SYSTEM.ADMIN.COMMAND.QUEUE").await.unwrap();
+    let reply = commands
+        .request(Message::new("DEFINE QLOCAL(MADE)\nDISPLAY QLOCAL(MADE) CURDEPTH"), PATIENCE)
+        .await
+        .unwrap();
+    assert!(text(reply.body()).contains("CURDEPTH(0)") && reply.property("outcome") == Some("done"));
+
+    let reply = open(&broker, "DOOR")
+        .await
+        .request(Message::new("DELETE QLOCAL(MADE)").property("format", "json"), PATIENCE)
+        .await
+        .unwrap();
+    assert!(
+        text(reply.body()).contains(r#""reason":2035"#) && figure(&broker, "MADE", "curdepth").await == 0
+    );
+
+    let id =
+        commands.put(Message::new("DISPLAY QUEUE(*) ALL\n".repeat(5)).reply_to("NOWHERE")).await.unwrap();
+    let letter = take(&open(&broker, "DLQ").await).await;
+    assert_eq!(
+        (letter.correl_id(), letter.dead_letter().unwrap().cause.reason),
+        (Some(&id.into()), Reason::UNKNOWN_OBJECT_NAME)
+    );
+}
