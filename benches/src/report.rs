@@ -6,6 +6,7 @@ use crate::Workload;
 use crate::depth::Depth;
 use crate::disk::DiskRates;
 use crate::system::Backlog;
+use crate::topics::Topics;
 
 const MAX_BACKLOG_MIB: f64 = 64.0;
 const MAX_DEPTH_MIB: f64 = 256.0;
@@ -118,6 +119,24 @@ impl Report {
         // Twice the depth in twice the time, with room for noise and for caches that no longer fit.
         if whole > 3 * half {
             self.missed.push("the time of a restart grows faster than the depth".to_owned());
+        }
+    }
+
+    pub fn topics(&mut self, &Topics { bytes: [one, hundred], times: [alone, among] }: &Topics) {
+        let (growth, slowing) = (hundred / one, among.as_secs_f64() / alone.as_secs_f64());
+        println!(
+            "Topics: a publication of 40 KiB logs {one:.0} bytes for 1 subscriber and {hundred:.0} for 100, {growth:.2}x"
+        );
+        println!(
+            "        20,000 publications take {alone:.0?}, and {among:.0?} beside 100,000 other subscriptions, {slowing:.2}x"
+        );
+        if growth >= 2.0 {
+            self.missed.push(format!("100 subscribers take {growth:.2}x the bytes, and the target is 2x"));
+        }
+        if slowing >= 1.2 {
+            self.missed.push(format!(
+                "other subscriptions slow a publication {slowing:.2}x, and the target is 1.2x"
+            ));
         }
     }
 

@@ -5,6 +5,7 @@ mod bench;
 mod browse;
 mod check;
 mod child;
+mod dump;
 mod get;
 mod locate;
 mod mqsc;
@@ -17,6 +18,7 @@ mod route;
 mod serve;
 mod subscribe;
 mod trigger_monitor;
+mod user;
 mod work;
 
 use std::process::ExitCode;
@@ -67,6 +69,11 @@ enum Command {
     Replay(redrive::ReplayArgs),
     /// Remove dead letters for good
     Discard(redrive::Args),
+    /// Add, change, remove and list the users that have passwords
+    #[command(subcommand)]
+    User(user::Command),
+    /// Print all definitions as MQSC
+    Dump,
     /// Copy the data of a running broker
     Backup(backup::Args),
     /// Verify the data folder of a stopped broker, or repair it
@@ -92,6 +99,8 @@ pub fn main() -> ExitCode {
         Command::Route(args) => block_on(route::run(args, &target)),
         Command::Replay(args) => block_on(redrive::replay(args, &target)),
         Command::Discard(args) => block_on(redrive::discard(args, &target)),
+        Command::User(command) => block_on(user::run(command, &target)),
+        Command::Dump => block_on(dump::run(&target)),
         Command::Backup(args) => block_on(backup::run(args, &target)),
         Command::Check(args) => check::run(args),
         Command::Bench(args) => bench::run(args, &target),

@@ -5,6 +5,7 @@
 //!
 //! Invariant: an output leaves only after every record that it depends on is synced.
 
+mod access;
 mod admin;
 mod admission;
 mod browse;
@@ -41,13 +42,14 @@ mod units;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+pub use access::{Caller, PasswordPolicy, Peer, Rights, RuleAction, check_rule};
 pub use admin::{Definition, Existing};
 use bytes::Bytes;
 use channels::Channels;
 pub use channels::{Dial, Onward, Resolution, Stop, Trace};
 pub use compaction::Subject;
 use connection::Connection;
-pub use connection::{ConnectionId, Parting, Peer};
+pub use connection::{ConnectionId, Parting};
 use foldhash::HashMap;
 use handles::Activity;
 use keelmq_protocol::{Refusal, Response};
@@ -88,8 +90,38 @@ pub struct Call {
 /// A line for the broker's log.
 #[derive(Debug)]
 pub struct Notice {
-    pub is_warning: bool,
+    pub level: Level,
     pub text: String,
+}
+
+/// The last two also go to the audit log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Level {
+    Info,
+    Warning,
+    Change,
+    Refusal,
+}
+
+/// Lets a burst of lines through, and then one in each interval.
+#[derive(Debug, Clone, Copy, Default)]
+struct Allowance {
+    whole_at: Duration,
+    missed: u64,
+}
+
+impl Allowance {
+    const BURST: u32 = 200;
+
+    /// Returns how many it has left out since the last, or None to leave this one out.
+    fn take(&mut self, now: Duration, interval: Duration) -> Option<u64> {
+        if self.whole_at >= now + Self::BURST * interval {
+            self.missed += 1;
+            return None;
+        }
+        self.whole_at = now.max(self.whole_at) + interval;
+        Some(std::mem::take(&mut self.missed))
+    }
 }
 
 pub struct Engine {
@@ -116,6 +148,7 @@ pub struct Engine {
     /// The last record that the answer to the current request depends on.
     depends_on: Position,
     channels: Channels,
+    access: access::Access,
     triggers: triggers::Triggers,
     events: events::Events,
     command_queue_changed: bool,
@@ -269,7 +302,11 @@ impl Engine {
     }
 
     fn notice(&mut self, is_warning: bool, text: String) {
-        self.notices.push(Notice { is_warning, text });
+        self.audit(if is_warning { Level::Warning } else { Level::Info }, text);
+    }
+
+    pub fn audit(&mut self, level: Level, text: String) {
+        self.notices.push(Notice { level, text });
     }
 
     /// Backpressure, after a batch of requests. True means: read no more until [`Output::Resume`].

@@ -23,18 +23,17 @@ fn engine(disk: &FakeDisk) -> (Engine, keelmq_storage::Writer, ConnectionId) {
     let origin = Origin { new_qmgr_name: "QM", identity, seed: 1, log_folder: String::new() };
     let mut engine = Recovery::default().finish(tail, origin).unwrap();
     run_script(&mut engine, "DEFINE QLOCAL(Q)");
-    let (peer, ticket) = (
-        Peer { user: "".into(), administers: true },
-        Ticket { session: SessionId([1; 16]), secret: [2; 16] },
-    );
+    let (peer, ticket) = (Peer::named("", true), Ticket { session: SessionId([1; 16]), secret: [2; 16] });
     let (connection, _) = engine.connect(peer, ticket, None, &Continuity::Begin).unwrap();
     (engine, writer, connection)
 }
 
 fn run_script(engine: &mut Engine, script: &str) {
     for statement in mqsc::split(script, 1) {
-        let report = mqsc::parse(&statement)
-            .map_or_else(|_| Some(mqsc::check(&statement)), |command| mqsc::execute(engine, &command).ok());
+        let report = mqsc::parse(&statement).map_or_else(
+            |_| Some(mqsc::check(&statement)),
+            |command| mqsc::execute(engine, &crate::engine::Peer::named("", true), &command).ok(),
+        );
         for format in [OutputFormat::Text, OutputFormat::Json] {
             assert!(report.iter().all(|report| report.render(format).ends_with('\n')));
         }

@@ -1,9 +1,11 @@
 //! MQSC, the command language: a script is split into statements, each is parsed into a [`Command`]
 //! without the engine, and running it gives a [`Report`].
 
+mod access;
 mod command;
 mod completion;
 mod display;
+mod dump;
 mod execute;
 mod parser;
 mod query;
@@ -17,4 +19,4 @@ pub use completion::completions;
 pub use execute::{check, execute};
 pub use parser::parse;
 pub use report::Report;
-pub use script::{Splitter, Statement, split};
+pub use script::{SECRET_KEYWORDS, Splitter, Statement, split};

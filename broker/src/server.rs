@@ -3,10 +3,12 @@
 //! Three threads do the work. The network thread, with helpers on a larger machine, runs one task for
 //! each connection. The writer syncs the log. The keeper compacts it and prepares its files.
 
+mod audit;
 mod channel;
 mod command_server;
 mod commands;
 mod connection;
+mod door;
 mod greeting;
 mod keeper;
 mod listeners;
@@ -15,6 +17,7 @@ mod routes;
 mod scripts;
 mod shared;
 mod startup;
+mod tls;
 mod wire;
 mod writer;
 
@@ -24,11 +27,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use anyhow::Context;
+pub use door::hash_password;
 use keelmq_storage::SegmentSize;
 use keelmq_storage::disk::Disk;
 use listeners::OwnListeners;
 use shared::Shared;
 pub use startup::new_log;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 /// The name of the Unix socket in the data folder.
@@ -80,6 +85,7 @@ pub struct Broker {
     address: SocketAddr,
     socket: PathBuf,
     stop: CancellationToken,
+    reload: Arc<Notify>,
     thread: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
@@ -91,18 +97,21 @@ impl Broker {
         let listeners = OwnListeners::bind(&config.listen, config.data.join(SOCKET))?;
         let (engine, log) = startup::recover(disk, &config)?;
         let (address, socket) = (listeners.address()?, listeners.socket().to_owned());
-        let shared = Arc::new(Shared::new(engine, log.reader, address.port()));
+        let shared = Arc::new(Shared::new(engine, log.reader, address.port(), &config.data));
         let runtime = runtime().context("cannot start the network threads")?;
 
         let (ready, is_ready) = std::sync::mpsc::channel();
         let writer = spawn("writer", &shared, move |shared| writer::run(shared, log.writer))?;
         let folder = config.data.join(LOG);
         let keeper = spawn("keeper", &shared, move |shared| keeper::run(shared, log.keeper, &folder))?;
+        let reload = Arc::new(Notify::new());
+        let reloads = commands::reload_when_told(Arc::clone(&shared), Arc::clone(&reload));
         let thread = spawn("network", &shared, move |shared| {
             let served = runtime.block_on(async {
                 tokio::spawn(Arc::clone(shared).pump());
                 scripts::run(shared, &scripts).await?;
                 tokio::spawn(command_server::run(Arc::clone(shared)));
+                tokio::spawn(reloads);
                 _ = ready.send(());
                 listeners.serve(shared).await
             });
@@ -115,6 +124,7 @@ impl Broker {
             address,
             socket,
             stop: shared.stop.clone(),
+            reload,
             thread: Some(thread),
         };
         if is_ready.recv().is_err() || !shared.wait_for_sync() {
@@ -137,6 +147,11 @@ impl Broker {
     /// The path of its Unix socket.
     pub fn socket(&self) -> &Path {
         &self.socket
+    }
+
+    /// Has it read its certificates and its users' groups again, as REFRESH SECURITY does.
+    pub fn reload(&self) {
+        self.reload.notify_one();
     }
 
     /// Cancelling this stops the broker. The broker cancels it when its disk fails.

@@ -4,12 +4,13 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::Continuity;
+use keelmq_protocol::limits::{MAX_PASSWORD, MAX_USER};
+use keelmq_protocol::{Continuity, Login, Reason, Refusal};
 
 use crate::dial::Dialler;
 use crate::driver::Driver;
 use crate::link::Link;
-use crate::{Client, Error, Event};
+use crate::{Client, Error, Event, Tls};
 
 /// Connects with the default [`Options`].
 ///
@@ -27,6 +28,9 @@ pub struct Options {
     pub(crate) heartbeat: Duration,
     pub(crate) timeout: Duration,
     pub(crate) reconnect_for: Duration,
+    pub(crate) tls: Option<Tls>,
+    pub(crate) login: Option<Login>,
+    pub(crate) allows_clear_password: bool,
     observer: Option<Observer>,
 }
 
@@ -50,6 +54,9 @@ impl Default for Options {
             heartbeat: Duration::from_secs(10),
             timeout: Duration::from_secs(10),
             reconnect_for: Duration::from_secs(300),
+            tls: None,
+            login: None,
+            allows_clear_password: false,
             observer: None,
         }
     }
@@ -78,6 +85,24 @@ impl Options {
     /// A task on the caller's runtime sends the heartbeats, so do not block all of its threads for long.
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         self.heartbeat = interval;
+        self
+    }
+
+    /// Secures each connection over TCP, and checks that the broker's certificate has its host's name.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
+    /// A user of `keelmq user add`. The password is sent only over TLS, loopback or the Unix socket.
+    pub fn login(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        self.login = Some(Login { user: user.into(), password: password.into() });
+        self
+    }
+
+    /// Lets the password cross a network without TLS, where anybody on the way can read it.
+    pub fn allow_clear_password(mut self) -> Self {
+        self.allows_clear_password = true;
         self
     }
 
@@ -114,6 +139,15 @@ impl Options {
 
     /// Connects to the first of `servers` that admits it, and fails at once if none does. See [`connect`].
     pub async fn connect(&self, servers: impl Display) -> Result<Client, Error> {
+        if self
+            .login
+            .as_ref()
+            .is_some_and(|login| login.user.len() > MAX_USER || login.password.len() > MAX_PASSWORD)
+        {
+            let text =
+                format!("A user's name has up to {MAX_USER} bytes, and a password up to {MAX_PASSWORD}.");
+            return Err(Error::Disconnected(Refusal::new(Reason::NOT_AUTHORIZED, text)));
+        }
         let dialler = Dialler { options: self.clone(), servers: servers.to_string() };
         let continuity = if self.reconnect_for.is_zero() { Continuity::None } else { Continuity::Begin };
         let connection = dialler.dial_any(&continuity).await.map_err(Error::Disconnected)?;

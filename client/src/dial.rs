@@ -1,13 +1,12 @@
 //! Finding a broker, and the handshake.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_BODY;
 use keelmq_protocol::{
     Continuity, Decoder, MAGIC, Outbound, Piece, Pulse, Quoted, ReadBuffer, Reason, Refusal, Request,
-    Response, Ticket, VERSION,
+    Response, Ticket, VERSION, parse_addresses,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
@@ -16,7 +15,6 @@ use tokio_util::codec::Decoder as _;
 use crate::Options;
 use crate::message::whole_millis;
 
-const DEFAULT_PORT: u16 = 1414;
 /// The longest body, and the most that fields and header can add.
 const MAX_FRAME: u32 = MAX_BODY + (1 << 17);
 const MAX_APPLICATION: usize = 128;
@@ -46,12 +44,30 @@ impl Dialler {
     pub async fn dial_any(&self, continuity: &Continuity) -> Result<Connection, Refusal> {
         let (mut failures, mut refused, timeout) = (Vec::new(), None, self.options.timeout);
         for server in self.servers.split(',').map(str::trim) {
-            let greeting = async { self.options.greet(open_socket(server).await?, server, continuity).await };
+            let greeting = async {
+                match self.options.open_socket(server).await? {
+                    Ok(socket) => self.options.greet(socket, server, continuity).await,
+                    Err(refusal) => Ok(Err(refusal)),
+                }
+            };
             let failure = match tokio::time::timeout(timeout, greeting).await {
                 Ok(Ok(Ok(connection))) => return Ok(connection),
-                Ok(Ok(Err(refusal))) if refusal.reason == Reason::Q_MGR_NAME_ERROR => refusal.text,
+                Ok(Ok(Err(refusal)))
+                    if matches!(refusal.reason, Reason::Q_MGR_NAME_ERROR | Reason::HOST_NOT_AVAILABLE) =>
+                {
+                    refusal.text
+                }
                 Ok(Ok(Err(refusal))) => {
                     refused.get_or_insert(refusal);
+                    continue;
+                }
+                // In TLS 1.3 the broker's verdict on a certificate comes with the first read.
+                Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                    let text = format!(
+                        "TLS with {} failed: {error}. The broker's audit log says why.",
+                        Quoted(server)
+                    );
+                    refused.get_or_insert(Refusal::new(Reason::SSL_INITIALIZATION_ERROR, text));
                     continue;
                 }
                 Ok(Err(error)) => error.to_string(),
@@ -69,20 +85,33 @@ impl Dialler {
     }
 }
 
-async fn open_socket(server: &str) -> std::io::Result<Box<dyn Socket>> {
-    if let Some(path) = server.strip_prefix("unix:") {
-        return Ok(Box::new(UnixStream::connect(path).await?));
-    }
-    let bare = server.trim_matches(['[', ']']);
-    let stream = match !server.contains(':') || bare.parse::<IpAddr>().is_ok() {
-        true => TcpStream::connect((bare, DEFAULT_PORT)).await?,
-        false => TcpStream::connect(server).await?,
-    };
-    stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
-}
-
 impl Options {
+    async fn open_socket(&self, server: &str) -> std::io::Result<Result<Box<dyn Socket>, Refusal>> {
+        if let Some(path) = server.strip_prefix("unix:") {
+            return Ok(Ok(Box::new(UnixStream::connect(path).await?)));
+        }
+        let addresses = parse_addresses(server).unwrap_or_default();
+        let [(host, port)] = &addresses[..] else {
+            return Err(std::io::Error::other("write HOST, HOST:PORT or unix:PATH"));
+        };
+        let stream = TcpStream::connect((host.as_str(), *port)).await?;
+        stream.set_nodelay(true)?;
+        Ok(match &self.tls {
+            Some(tls) => tls.connect(host, stream).await.map(|stream| Box::new(stream) as _),
+            None if self.login.is_some()
+                && !self.allows_clear_password
+                && !stream.peer_addr()?.ip().to_canonical().is_loopback() =>
+            {
+                let text = format!(
+                    "The password was not sent, because it would cross the network to {} in clear. Use TLS (--ca), or allow it (--allow-clear-password).",
+                    Quoted(server)
+                );
+                Err(Refusal::new(Reason::NOT_AUTHORIZED, text))
+            }
+            None => Ok(Box::new(stream)),
+        })
+    }
+
     async fn greet(
         &self,
         mut socket: Box<dyn Socket>,
@@ -101,6 +130,7 @@ impl Options {
                 .as_ref()
                 .map(|name| name[..name.floor_char_boundary(MAX_APPLICATION)].to_owned()),
             continuity: continuity.clone(),
+            login: self.login.clone(),
         };
         let mut outbound = Outbound::default();
         outbound.push(0, &hello, Bytes::new());

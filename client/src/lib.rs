@@ -30,6 +30,7 @@
 //! | ask and wait for the answer | [`Queue::request`], [`Delivery::reply`] |
 //! | reach a queue on another broker | a QREMOTE's name, or `"QUEUE@QMGR"` |
 //! | find what limits a route, or send dead letters home | [`Client::route`], [`Queue::redrive`] |
+//! | cross a network | [`Options::tls`], [`Options::login`], [`Endpoint`] |
 //! | administer | [`Client::mqsc`] |
 //! | do without async | [`blocking`] |
 //! | know whether to try again | [`Error::retry`] |
@@ -55,6 +56,7 @@ mod consumer;
 mod delivery;
 mod dial;
 mod driver;
+mod endpoint;
 mod error;
 mod get;
 mod link;
@@ -65,6 +67,8 @@ mod queue;
 mod received;
 mod reconnect;
 mod request;
+#[doc(hidden)]
+pub mod tls;
 mod topic;
 mod trigger;
 mod unit;
@@ -76,6 +80,7 @@ pub use client::{Client, MqscOutput};
 pub use connect::{Options, connect};
 pub use consumer::Consumer;
 pub use delivery::{Confirmation, Delivery};
+pub use endpoint::Endpoint;
 pub use error::{Error, Retry};
 pub use get::Get;
 pub use keelmq_protocol::{
@@ -87,6 +92,7 @@ pub use producer::{Producer, Receipt};
 pub use queue::Queue;
 pub use received::Received;
 pub use reconnect::Event;
+pub use tls::Tls;
 pub use topic::{Subscribe, Topic};
 pub use unit::UnitOfWork;
 pub use workers::{Tally, Verdict, Workers};

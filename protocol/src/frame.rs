@@ -7,7 +7,7 @@ use bytes::BytesMut;
 
 use crate::encoding::{self, Malformed};
 use crate::{
-    Address, Continuity, Depths, Descriptor, HeldLog, Launch, MessageId, MessageStanding, Outcome,
+    Address, Continuity, Depths, Descriptor, HeldLog, Launch, Login, MessageId, MessageStanding, Outcome,
     OutputFormat, PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector, Stamp, Ticket,
 };
 
@@ -90,6 +90,8 @@ frames! {
             channel: Option<String>,
             /// Whether the client may come back.
             continuity: Continuity,
+            /// Who it claims to be.
+            login: Option<Login>,
         },
         /// Shows that the client is alive.
         2 Heartbeat {},

@@ -6,10 +6,12 @@
 
 mod backoff;
 mod channel;
+mod conname;
 mod decoder;
 pub mod encoding;
 mod fields;
 mod frame;
+mod identity;
 pub mod limits;
 mod message;
 mod name;
@@ -23,9 +25,11 @@ mod topic;
 
 pub use backoff::Backoff;
 pub use channel::{ChannelFrame, Intent, Obstacle, RouteStep, Terms};
+pub use conname::parse_addresses;
 pub use decoder::{DecodeError, Decoder, Piece};
 pub use fields::{Depths, HeldLog, MessageStanding, Outcome, OutputFormat, PutTarget, Redrive, Selector};
 pub use frame::{Frame, MAGIC, Request, Response, VERSION};
+pub use identity::{DistinguishedName, Login, Secured, glob, needs_tls13};
 pub use message::{
     Address, CorrelId, DeadLetter, Descriptor, InvalidId, MessageId, Persistence, PutOptions, SessionId,
     Stamp,

@@ -34,3 +34,7 @@ pub const MAX_LISTED_XIDS: usize = 128;
 pub const MAX_TOPIC: usize = 10_240;
 /// The most levels of a topic string.
 pub const MAX_TOPIC_LEVELS: usize = 128;
+/// The longest name of a user or a group, in bytes.
+pub const MAX_USER: usize = 64;
+/// The longest password, in bytes.
+pub const MAX_PASSWORD: usize = 256;

@@ -67,10 +67,15 @@ reasons! {
     2162 Q_MGR_STOPPING true "The broker is stopping.";
     2184 REMOTE_Q_NAME_ERROR false "Remote queue definitions lead nowhere, or in a circle.";
     2196 UNKNOWN_XMIT_Q false "The transmission queue that a definition names does not exist.";
+    2202 CONNECTION_QUIESCING false "An administrator ended the connection.";
     2218 MSG_TOO_BIG_FOR_CHANNEL false "The body is longer than the MAXMSGL that the channel's ends agreed.";
     2260 XQH_ERROR false "A transmission queue takes only messages that are routed to it.";
+    2278 CLIENT_CONFIGURATION_ERROR false "MQSERVER or the channel table cannot be used.";
     2298 FUNCTION_NOT_SUPPORTED false "This version of the broker lacks what the request needs.";
     2362 BACKOUT_THRESHOLD_REACHED false "The message was backed out BOTHRESH times.";
+    2381 KEY_REPOSITORY_ERROR false "A certificate or a key cannot be used.";
+    2393 SSL_INITIALIZATION_ERROR false "The TLS handshake failed.";
+    2398 SSL_PEER_NAME_MISMATCH false "The other end's certificate has another subject than was asked for.";
     2425 TOPIC_STRING_ERROR false "The text cannot be a topic string.";
     2428 NO_SUBSCRIPTION false "No durable subscription has this name.";
     2429 SUBSCRIPTION_IN_USE true "Another client has the subscription open.";

@@ -120,6 +120,7 @@ fn requests_keep_their_bytes() {
         application: "x".into(),
         channel: Some("C".into()),
         continuity,
+        login: Some(Login { user: "u".into(), password: "p".into() }),
     };
     let requests = vec![
         hello(Continuity::None),

@@ -82,7 +82,7 @@ async fn every_option_of_put_shows_in_json_and_get_matches_and_backs_out() {
     )
     .remove(0);
     let expected = json!({
-        "msg_id": id.trim(), "body_base64": "/woA", "priority": 5, "persistent": false, "backout_count": 1, "put_time": got["put_time"],
+        "msg_id": id.trim(), "body_base64": "/woA", "priority": 5, "persistent": false, "backout_count": 1, "retry_count": 0, "put_time": got["put_time"],
         "properties": {"a": "b=c"}, "correl_id": "c7", "reply_to": "R", "content_type": "x/y", "expires_at": got["expires_at"], "user": got["user"],
     });
     assert_eq!(got, expected);

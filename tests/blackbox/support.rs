@@ -149,6 +149,7 @@ impl Raw {
             application: "raw\nclient".into(),
             channel: None,
             continuity: keelmq_protocol::Continuity::None,
+            login: None,
         }
     }
 

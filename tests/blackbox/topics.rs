@@ -178,3 +178,26 @@ async fn aliases_remote_subscribers_and_inherited_settings() {
         assert!(broker.mqsc(wrong).await.is_err(), "{wrong}");
     }
 }
+
+#[tokio::test]
+async fn a_skipped_subscriber_is_counted_and_what_topics_need_cannot_be_taken_away() {
+    let broker = broker(
+        "DEF QL(F) MAXDEPTH(1)\nDEF SUB(F) TOPICSTR('f') DEST(F)\nDEF SUB(M) TOPICSTR('m') DESTCLAS(MANAGED)",
+    )
+    .await;
+    assert_eq!(keelmq(&broker, &["publish", "f", "--non-persistent"], "a\nb").status, 0);
+    assert!(broker.mqsc("DISPLAY SBSTATUS(F)").await.unwrap().contains("SKIPPED(1)"));
+    assert!(
+        bodies(&admin(&broker).await.queue("SYSTEM.ADMIN.PERFM.EVENT").await.unwrap())
+            .await
+            .concat()
+            .contains("queue_full")
+    );
+    for refused in [
+        "DEF SUB(N) LIKE(M) DESTCLAS(PROVIDED)",
+        "DELETE QL(SYSTEM.RETAINED.PUB.QUEUE)",
+        "ALTER TOPIC(SYSTEM.BASE.TOPIC) MDURMDL('')",
+    ] {
+        assert!(broker.mqsc(refused).await.is_err(), "{refused}");
+    }
+}

@@ -170,10 +170,6 @@ async fn each_type_counts_only_committed_ready_messages_of_its_priority() {
         assert_eq!(why(&broker).await.contains("no such PROCESS"), expected > 0, "{settings}");
         broker.mqsc("DEFINE PROCESS(P) APPLICID(x)").await.unwrap();
         assert_eq!(figure(&broker, "I", "curdepth").await, expected, "{settings}");
-        assert_eq!(
-            broker.mqsc("DISPLAY QLOCAL(Q) TRIGGER").await.unwrap().contains("NOTRIGGER"),
-            settings.contains("REARM")
-        );
     }
 }
 
@@ -185,4 +181,30 @@ async fn a_triggered_transmission_queue_starts_its_channel() {
     keelmq(&near, &["put", "Q@QM2", "--key", "k", "--delay", "1h"], "first\nsecond");
     until_figure(&far, "Q", "curdepth", 2).await;
     assert_eq!((figure(&far, "Q", "delayed").await, figure(&far, "Q", "blocked").await), (1, 1));
+}
+
+#[tokio::test]
+async fn a_single_shot_outlives_a_restart_and_a_wrappers_child_counts_as_the_worker() {
+    let wrapper = "APPLICID('sh -c \"sh worker &\" x')";
+    let mut broker =
+        broker(&format!("{BULK}\nALTER QLOCAL(Q) TRIGREARM(NO)\nALTER PROCESS(P) {wrapper}")).await;
+    put_all(&open(&broker, "Q").await, vec!["x"; 20]).await;
+    broker.kill_and_restart().unwrap();
+    let monitor = Monitor::start(&broker);
+    eventually("one starts", async || monitor.lines("started").len() == 1).await;
+    assert!(broker.mqsc("DISPLAY QLOCAL(Q) TRIGGER").await.unwrap().contains("NOTRIGGER"));
+    assert_eq!(figure(&broker, "Q", "workers").await, 1);
+    File::create(monitor.folder.path().join("go")).unwrap();
+    until_figure(&broker, "Q", "workers", 0).await;
+    assert_eq!(monitor.lines("taken").len(), 20);
+}
+
+#[tokio::test]
+async fn triggers_that_outnumber_the_messages_start_nothing() {
+    let broker = broker(&format!("{BULK}\nALTER QLOCAL(Q) TRIGTYPE(EVERY)")).await;
+    put_all(&open(&broker, "Q").await, vec!["x"; 5]).await;
+    keelmq(&broker, &["get", "Q", "--count", "4"], "");
+    let _monitor = Monitor::start(&broker);
+    until_figure(&broker, "I", "curdepth", 1).await;
+    until_figure(&broker, "Q", "workers", 1).await;
 }

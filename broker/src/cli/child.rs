@@ -10,10 +10,12 @@ use std::process::{ChildStdin, ExitCode, ExitStatus, Stdio};
 use std::sync::Arc;
 
 use anyhow::Context;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpgid};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+
+const GROUP_POLL: std::time::Duration = std::time::Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Reaper(Arc<ChildStdin>);
@@ -78,9 +80,27 @@ impl Running {
         self.child.wait().await
     }
 
-    /// Once the program has been waited for, its id may be another's, so nothing is sent.
+    /// Also waits for what the program left running in its group. The caller must be a subreaper, so that those are its children.
+    pub async fn wait_for_group(&mut self) -> std::io::Result<ExitStatus> {
+        let status = self.wait().await?;
+        while self.has_members() {
+            tokio::time::sleep(GROUP_POLL).await;
+        }
+        Ok(status)
+    }
+
+    /// Reaps those that have ended.
+    fn has_members(&self) -> bool {
+        let Some(group) = Pid::from_raw(self.group) else { return false };
+        self.child.id().is_some()
+            || std::iter::repeat_with(|| waitpgid(group, WaitOptions::NOHANG))
+                .map_while(Result::ok)
+                .any(|ended| ended.is_none())
+    }
+
+    /// The id of an empty group may be another's, so nothing is sent then.
     pub fn signal(&self, signal: Signal) {
-        if let Some(group) = self.child.id().and(Pid::from_raw(self.group)) {
+        if let Some(group) = Pid::from_raw(self.group).filter(|_| self.has_members()) {
             _ = kill_process_group(group, signal);
         }
     }

@@ -1,10 +1,12 @@
 //! Which broker a command talks to, and where a broker keeps its data by default.
 
+use std::io::IsTerminal;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, bail};
-use keelmq_client::{Client, Event, Options};
+use anyhow::{Context, bail, ensure};
+use keelmq_client::{Client, Endpoint, Event, Options, Tls};
 
 use crate::server::SOCKET;
 
@@ -24,6 +26,32 @@ pub struct Target {
     /// The SVRCONN channel to connect through
     #[arg(long, global = true, value_name = "NAME")]
     channel: Option<String>,
+    /// Take the channel and the servers from this JSON table of IBM's
+    #[arg(long, global = true, value_name = "FILE")]
+    ccdt: Option<PathBuf>,
+    /// Log in as this user
+    #[arg(long, global = true, env = "KEELMQ_LOGIN", value_name = "NAME")]
+    user: Option<String>,
+    /// The file whose first line is the password [default: a prompt]
+    #[arg(long, global = true, env = "KEELMQ_PASSWORD_FILE", value_name = "FILE")]
+    password_file: Option<PathBuf>,
+    /// Let the password cross a network without TLS
+    #[arg(long, global = true)]
+    allow_clear_password: bool,
+    /// Use TLS, and trust the system's authorities
+    #[arg(long, global = true)]
+    tls: bool,
+    /// Use TLS, and trust the authorities in this PEM file
+    #[arg(long, global = true, env = "KEELMQ_CA", value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// Use TLS, and show this certificate
+    #[arg(long, global = true, env = "KEELMQ_CERT", value_name = "FILE")]
+    cert: Option<PathBuf>,
+    /// Its key [default: the certificate's file]
+    #[arg(long, global = true, env = "KEELMQ_KEY_FILE", value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    #[arg(skip)]
+    password: OnceLock<String>,
     /// Fail as soon as the connection is lost [default: try again for 5 minutes]
     #[arg(long, global = true)]
     pub no_reconnect: bool,
@@ -44,22 +72,79 @@ pub fn folder_name(qmgr: &str) -> String {
 
 impl Target {
     pub async fn connect(&self, command: &str) -> anyhow::Result<Client> {
-        self.connect_to(command, &self.address()?, !self.no_reconnect).await
+        self.connect_to(command, None, !self.no_reconnect).await
+    }
+
+    /// For one call that must not be repeated.
+    pub async fn connect_briefly(&self, command: &str) -> anyhow::Result<Client> {
+        self.connect_to(command, None, false).await
     }
 
     /// For a command that reconnects by itself.
     pub async fn connect_once(&self, command: &str, server: &str) -> anyhow::Result<Client> {
-        self.connect_to(command, server, false).await
+        self.connect_to(command, Some(server), false).await
     }
 
-    async fn connect_to(&self, command: &str, server: &str, reconnects: bool) -> anyhow::Result<Client> {
-        let options = self
+    /// The password file, if no login needs it.
+    pub fn spare_password_file(&self) -> Option<&Path> {
+        self.password_file.as_deref().filter(|_| self.user.is_none())
+    }
+
+    fn options(&self, command: &str) -> anyhow::Result<Options> {
+        let mut options = self
             .channel
             .iter()
             .fold(Options::new().application(format!("keelmq {command}")), Options::channel);
-        let options = if reconnects { options.on_event(report) } else { options.no_reconnect() };
-        let client = options.connect(server).await?;
-        if let Some(wanted) = self.qmgr.as_ref().filter(|wanted| *wanted != client.qmgr()) {
+        if self.tls || self.ca.is_some() || self.cert.is_some() {
+            let identity = self.cert.as_deref().map(|cert| (cert, self.key_file.as_deref().unwrap_or(cert)));
+            options = options.tls(Tls::from_files(self.ca.as_deref(), identity)?);
+        }
+        if let Some(user) = &self.user {
+            if self.password.get().is_none() {
+                ensure!(
+                    self.password_file.is_some() || std::io::stdin().is_terminal(),
+                    "--user needs --password-file"
+                );
+                _ = self
+                    .password
+                    .set(super::user::read_password(self.password_file.as_deref(), "Password: ")?);
+            }
+            options = options.login(user, self.password.get().expect("it was just read"));
+        }
+        Ok(if self.allow_clear_password { options.allow_clear_password() } else { options })
+    }
+
+    fn endpoint(&self) -> anyhow::Result<Option<Endpoint>> {
+        let endpoint = match &self.ccdt {
+            Some(table) => Some(Endpoint::from_ccdt(table, self.qmgr.as_deref())?),
+            None if self.server.as_ref().is_some_and(|server| !server.is_empty()) => None,
+            None => Endpoint::from_environment(self.qmgr.as_deref())?,
+        };
+        Ok(endpoint.map(|mut endpoint| {
+            self.channel.iter().for_each(|channel| endpoint.channel.clone_from(channel));
+            endpoint
+        }))
+    }
+
+    async fn connect_to(
+        &self,
+        command: &str,
+        server: Option<&str>,
+        reconnects: bool,
+    ) -> anyhow::Result<Client> {
+        let options = if reconnects {
+            self.options(command)?.on_event(report)
+        } else {
+            self.options(command)?.no_reconnect()
+        };
+        let client = match (self.endpoint()?, server) {
+            (Some(endpoint), _) => options.connect_to(&endpoint).await?,
+            (_, Some(server)) => options.connect(server).await?,
+            _ => options.connect(self.address()?).await?,
+        };
+        if let Some(wanted) =
+            self.qmgr.as_ref().filter(|wanted| *wanted != client.qmgr() && !wanted.starts_with('*'))
+        {
             bail!(
                 "Q_MGR_NAME_ERROR (2058): The broker that answered is {}, not {wanted}. Name its address with --server.",
                 client.qmgr()
@@ -69,6 +154,9 @@ impl Target {
     }
 
     pub fn address(&self) -> anyhow::Result<String> {
+        if let Some(endpoint) = self.endpoint()? {
+            return Ok(endpoint.servers);
+        }
         if let Some(server) = self.server.as_ref().filter(|server| !server.is_empty()) {
             return Ok(server.clone());
         }

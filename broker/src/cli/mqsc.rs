@@ -23,7 +23,7 @@ pub struct Args {
     /// A command to run, after the file's. May be repeated
     #[arg(short = 'e', long = "execute", value_name = "COMMAND")]
     commands: Vec<String>,
-    /// Check the syntax, and run nothing. Needs no broker
+    /// Run nothing, and report the errors, what has no effect and what is not built. Needs no broker
     #[arg(long)]
     check: bool,
     /// Print one JSON object for each command
@@ -39,11 +39,14 @@ pub struct Session {
     /// Whether a script's commands are printed with their answers.
     echo: bool,
     outcomes: [usize; 3],
+    /// When only checking: each error, warning and note, with its line.
+    findings: [Vec<String>; 3],
 }
 
 pub fn run(args: Args, target: &Target) -> ExitCode {
     let format = if args.json { OutputFormat::Json } else { OutputFormat::Text };
-    let mut session = Session { broker: None, format, echo: false, outcomes: [0; 3] };
+    let mut session =
+        Session { broker: None, format, echo: false, outcomes: [0; 3], findings: Default::default() };
     let result = session.run_all(&args, target);
     result.as_ref().err().into_iter().for_each(super::complain);
     match (result, session.outcomes) {
@@ -122,12 +125,25 @@ impl Session {
             }
             None => {
                 let report = mqsc::check(statement);
+                let (error, line) = (
+                    report.reason.map(|_| &report.message),
+                    report.place.as_ref().map_or(statement.first_line, |place| place.line),
+                );
+                for (list, found) in self.findings.iter_mut().zip([
+                    Vec::from_iter(error.cloned()),
+                    report.warnings.clone(),
+                    report.notes.clone(),
+                ]) {
+                    list.extend(found.iter().map(|text| format!("  line {line}: {text}\n")));
+                }
                 (report.outcome(), report.render(self.format))
             }
         };
         self.outcomes[outcome as usize] += 1;
         let mut out = std::io::stdout().lock();
-        for (number, line) in (statement.first_line..).zip(statement.source.lines()).filter(|_| self.echo) {
+        for (number, line) in
+            (statement.first_line..).zip(statement.masked().source.lines()).filter(|_| self.echo)
+        {
             writeln!(out, "{number:>6} : {}", line.replace(char::is_control, " "))?;
         }
         Ok(out.write_all(text.as_bytes())?)
@@ -164,6 +180,13 @@ impl Session {
                 "valid MQSC commands could not be processed.",
             ];
             writeln!(out, "{}", say(count(Outcome::Failed), failed[0], failed[1], failed[2]))?;
+        }
+        for (heading, list) in
+            ["Errors", "Not built, or not safe", "Stored, with no effect"].into_iter().zip(&self.findings)
+        {
+            if !list.is_empty() {
+                write!(out, "\n{heading}: {}\n{}", list.len(), list.concat())?;
+            }
         }
         Ok(())
     }

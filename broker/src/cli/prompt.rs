@@ -7,7 +7,7 @@ use rustyline::{CompletionType, Config, Context, Editor};
 
 use super::locate::state_folder;
 use super::mqsc::Session;
-use crate::mqsc::{Splitter, completions};
+use crate::mqsc::{SECRET_KEYWORDS, Splitter, completions};
 
 struct Helper {
     names: Vec<String>,
@@ -38,11 +38,7 @@ impl rustyline::validate::Validator for Helper {}
 impl rustyline::Helper for Helper {}
 
 pub fn run(session: &mut Session) -> anyhow::Result<()> {
-    let config = Config::builder()
-        .completion_type(CompletionType::List)
-        .auto_add_history(true)
-        .max_history_size(1000)?
-        .build();
+    let config = Config::builder().completion_type(CompletionType::List).max_history_size(1000)?.build();
     let mut editor = Editor::<Helper, FileHistory>::with_config(config)?;
     // History is a comfort: the prompt works where it cannot be kept.
     let history = state_folder()
@@ -59,7 +55,13 @@ pub fn run(session: &mut Session) -> anyhow::Result<()> {
         let prompt =
             if splitter.is_continuing() { "   +> ".to_owned() } else { format!("{}> ", session.qmgr()) };
         let statements = match editor.readline(&prompt) {
-            Ok(typed) => typed.split('\n').flat_map(|line| splitter.push_line(line)).collect(),
+            Ok(typed) => {
+                let whole = format!("{}{typed}", splitter.so_far()).to_ascii_uppercase();
+                if !SECRET_KEYWORDS.iter().any(|keyword| whole.contains(keyword)) {
+                    editor.add_history_entry(&typed)?;
+                }
+                typed.split('\n').flat_map(|line| splitter.push_line(line)).collect()
+            }
             Err(ReadlineError::Interrupted) => {
                 splitter.finish();
                 Vec::new()

@@ -15,7 +15,9 @@ use crate::server::DEFAULT_NAME;
 use crate::{Broker, Config};
 
 #[derive(clap::Args)]
-#[command(after_help = "SIGTERM and Ctrl-C stop it cleanly. KEELMQ_LOG=debug logs each connection.")]
+#[command(
+    after_help = "SIGTERM and Ctrl-C stop it cleanly, and SIGHUP reads its certificates again. KEELMQ_LOG=debug logs each connection."
+)]
 pub struct Args {
     /// The queue manager's name [default: the data folder's, or QM1]
     #[arg(long)]
@@ -69,6 +71,7 @@ pub fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         // A signal during recovery is kept, and stops the broker as soon as that is done.
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut hangup = signal(SignalKind::hangup())?;
         let broker = Broker::start(config)?;
         tracing::info!("Administer it with: keelmq mqsc --server unix:{}", broker.socket().display());
         // The broker serves whether or not anybody reads its output.
@@ -78,6 +81,7 @@ pub fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
             () = failed.cancelled() => {}
+            () = async { while hangup.recv().await.is_some() { broker.reload() } } => {}
         }
         broker.stop()?;
         tracing::info!("Stopped cleanly.");

@@ -51,6 +51,7 @@ struct Monitor<'a> {
 }
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let stop = CancellationToken::new();
     let forced = child::stop_on_signal(stop.clone())?;
     let mut monitor = Monitor {
@@ -198,11 +199,11 @@ impl Monitor<'_> {
 }
 
 async fn wait_or_stop(mut running: Running, stop: CancellationToken) -> std::io::Result<ExitStatus> {
-    if let Some(exit) = stop.run_until_cancelled(running.wait()).await {
+    if let Some(exit) = stop.run_until_cancelled(running.wait_for_group()).await {
         return exit;
     }
     running.signal(Signal::TERM);
-    tokio::time::timeout(GRACE, running.wait()).await?
+    tokio::time::timeout(GRACE, running.wait_for_group()).await?
 }
 
 /// IBM's trigger structure in its character form: 732 bytes, with each field padded with blanks.

@@ -6,7 +6,9 @@ use super::channels::check_complete;
 use super::state::{Object, Status as Standing};
 use super::{Engine, in_mqsc};
 use crate::journal::{Id, Record};
-use crate::objects::{Attribute, Attributes, BASE_TOPIC, Kind, Namespace, Role, Status, Type, Value};
+use crate::objects::{
+    Attribute, Attributes, BASE_TOPIC, HIDDEN, Kind, Namespace, RETAINED_QUEUE, Role, Status, Type, Value,
+};
 
 /// The most objects of one queue manager, temporary queues included.
 const MAX_OBJECTS: usize = 1_000_000;
@@ -59,11 +61,12 @@ impl Engine {
     /// An attribute's value, stored or counted.
     pub fn value(&self, object: &Object, attribute: &Attribute) -> Value {
         let Role::Status(status) = attribute.role else {
-            return object
-                .attributes
-                .get(attribute.name)
-                .cloned()
-                .unwrap_or_else(|| attribute.default_value());
+            return match object.attributes.get(attribute.name) {
+                Some(Value::Text(secret)) if attribute.is_secret() && !secret.is_empty() => {
+                    Value::Text(HIDDEN.to_owned())
+                }
+                value => value.cloned().unwrap_or_else(|| attribute.default_value()),
+            };
         };
         let activity = self.activity.get(&object.id);
         let tally = activity.map(|activity| activity.tally).unwrap_or_default();
@@ -89,6 +92,7 @@ impl Engine {
             Status::Workers => self.trigger_counts(object.id).0,
             Status::WaitingTriggers => self.trigger_counts(object.id).1,
             Status::Triggering => return Value::Text(self.explain_trigger(object).0),
+            Status::Names => object.attributes.list("NAMES").count() as u64,
             Status::Sessions => self.state.sessions.all.len() as u64,
             Status::Version => return Value::Text(env!("CARGO_PKG_VERSION").to_owned()),
         })
@@ -115,9 +119,14 @@ impl Engine {
             Some(like) => Some(self.find_as(*kind, like)?),
             None => kind.default_object().and_then(|name| self.find_as(*kind, name).ok()),
         };
-        let mut attributes = old.map_or(&defaults, |old| &old.attributes).clone();
+        let mut attributes = old.map_or(&defaults, |old| &old.attributes).fixed(*kind);
         attributes.adopt(*kind, pattern.map_or(&defaults, |pattern| &pattern.attributes));
+        if let Some(hash) = old.and_then(|old| old.attributes.get("PWDHASH")) {
+            // A dump has no passwords, and running one must not wipe them.
+            attributes.set("PWDHASH", hash.clone());
+        }
         attributes.adopt(*kind, &definition.attributes);
+        check_size(&attributes)?;
         match old {
             Some(old) => self.change(old.id, attributes, definition),
             None => {
@@ -154,6 +163,7 @@ impl Engine {
         let object = self.find_as(definition.kind, &definition.name)?;
         let mut attributes = object.attributes.clone();
         attributes.adopt(definition.kind, &definition.attributes);
+        check_size(&attributes)?;
         self.change(object.id, attributes, definition)
     }
 
@@ -214,6 +224,9 @@ impl Engine {
 
     fn review_after(&mut self, changed: Id) {
         self.triggers.stalled.iter().for_each(|queue| self.state.touch(*queue));
+        if matches!(self.state.catalog[changed].kind, Kind::User | Kind::QueueManager | Kind::Topic) {
+            self.review_rights();
+        }
         let object = &self.state.catalog[changed];
         if object.rules.transmits
             || matches!(object.kind.namespace(), Namespace::Channel | Namespace::QueueManager)
@@ -224,10 +237,10 @@ impl Engine {
 
     pub fn delete(&mut self, kind: Kind, name: &str, purge: bool) -> Result<(), Refusal> {
         let object = self.find_idle(kind, name)?;
-        if name == BASE_TOPIC && kind == Kind::Topic {
+        if [(Kind::Topic, BASE_TOPIC), (Kind::LocalQueue, RETAINED_QUEUE)].contains(&(kind, name)) {
             return Err(Refusal::new(
                 Reason::OBJECT_IN_USE,
-                format!("Every topic inherits from {object}, so it can only be altered."),
+                format!("Every topic needs {object}, so it can only be altered."),
             ));
         }
         if kind == Kind::Subscription {
@@ -251,6 +264,9 @@ impl Engine {
             self.forget_channel(id);
         }
         self.remove_object(id);
+        if matches!(kind, Kind::User | Kind::Topic) {
+            self.review_rights();
+        }
         if is_channel {
             self.review_channels(None);
         }
@@ -294,6 +310,14 @@ impl Engine {
         }
     }
 
+    /// For a change that the broker makes by itself.
+    pub(super) fn set_attribute(&mut self, id: Id, name: &'static str, value: Value) {
+        let object = &self.state.catalog[id];
+        let mut attributes = object.attributes.clone();
+        attributes.set(name, value);
+        self.store_object(Object::new(id, object.kind, object.name.clone(), attributes, None));
+    }
+
     pub(super) fn store_object(&mut self, object: Object) {
         self.record(object.to_record(), !object.rules.temporary);
     }
@@ -313,9 +337,6 @@ impl Engine {
         let note = |attribute: &Attribute| {
             let (name, value) = (attribute.name, given.get(attribute.name)?);
             match (attribute.values, value) {
-                _ if attribute.role == Role::NoEffect && *value != attribute.default_value() => {
-                    Some(format!("{name} is stored, and has no effect. {}", attribute.help))
-                }
                 _ if object.rules.transmits
                     && ["MAXRATE", "LEASE", "BOTHRESH", "EXCLUSIVE"].contains(&name)
                     && *value != attribute.default_value() =>
@@ -357,4 +378,16 @@ impl Engine {
 /// A supplied object is only a pattern, and may lack anything.
 fn is_pattern(object: &Object) -> bool {
     object.kind.default_object() == Some(&object.name)
+}
+
+/// A definition is one record, whose fields are bounded.
+fn check_size(attributes: &Attributes) -> Result<(), Refusal> {
+    const MAX_TEXT: usize = 40 << 10;
+    if attributes.text_length() > MAX_TEXT {
+        return Err(Refusal::new(
+            Reason::LIMIT_REACHED,
+            format!("An object's attributes may have {MAX_TEXT} bytes of text. Shorten some."),
+        ));
+    }
+    Ok(())
 }

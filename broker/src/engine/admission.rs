@@ -58,6 +58,7 @@ impl Engine {
                 format!("{inhibited} has PUT(DISABLED). Allow puts with ALTER {inhibited} PUT(ENABLED).");
             return Err(Refusal::new(Reason::PUT_INHIBITED, text));
         }
+        catalog[route.path.queue].check_built()?;
         let qmgr = catalog.qmgr();
         match qmgr.rules.max_length {
             limit if length > limit => Err(too_long(qmgr, limit, length, Reason::MSG_TOO_BIG_FOR_Q_MGR)),

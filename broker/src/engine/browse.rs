@@ -5,7 +5,7 @@ use keelmq_protocol::limits::MAX_BROWSE;
 use keelmq_protocol::{Depths, MessageStanding, Refusal, Response, Selector};
 
 use super::state::Status;
-use super::{Call, ConnectionId, Engine, Purpose};
+use super::{Call, ConnectionId, Engine, Purpose, Rights};
 use crate::journal::Place;
 
 /// A page ends with the message that takes its bodies past this, since the client buffers a page.
@@ -13,6 +13,7 @@ const PAGE_BYTES: u64 = 4 << 20;
 
 impl Engine {
     pub(super) fn count(&mut self, connection: ConnectionId, handle: u32) -> Result<Depths, Refusal> {
+        self.authorise_handle(connection, handle, Rights::INQ | Rights::GET | Rights::BROWSE)?;
         let route = &self.handle_of(connection, handle)?.route;
         let (queue, None) = (route.path.queue, &route.topic) else { return Ok(Depths::default()) };
         self.depends_on = self.state.queue(queue).changed_at;
@@ -28,7 +29,7 @@ impl Engine {
         count: u32,
         bodies: bool,
     ) -> Result<(), Refusal> {
-        let path = self.readable_path(call.connection, handle)?;
+        let path = self.readable_path(call.connection, handle, Rights::BROWSE)?;
         let count = count.clamp(1, MAX_BROWSE) as usize;
         let (key, queue, messages) =
             (self.state.queue_key(path.queue), self.state.queue(path.queue), &self.state.messages);

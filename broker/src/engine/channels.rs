@@ -17,8 +17,8 @@ use std::time::Duration;
 
 pub(super) use control::check_complete;
 pub use control::{Resolution, Stop};
-pub use dialling::Dial;
 use dialling::Dialling;
+pub use dialling::{Dial, Partner};
 use keelmq_protocol::{ChannelFrame, Obstacle, Piece, Reason, Refusal, Terms, check_name};
 use keelmq_storage::Position;
 use receiver::Receiver;
@@ -27,7 +27,7 @@ use sender::Sender;
 use status::Tally;
 
 use super::state::Object;
-use super::{ConnectionId, Engine, Output};
+use super::{ConnectionId, Engine, Output, Peer};
 use crate::journal::{Id, LinkState, Record};
 
 /// How often a channel looks again at what holds it up.
@@ -102,6 +102,8 @@ struct Line {
     /// Whether this end called.
     dialled: bool,
     address: String,
+    /// Whose rights apply to what comes in.
+    peer: Peer,
     began: Duration,
     ours: Terms,
     /// The other end's name and terms.
@@ -267,7 +269,15 @@ impl Engine {
         }
     }
 
-    fn begin_session(&mut self, channel: Id, dialled: bool, address: String, role: Role) -> ConnectionId {
+    fn begin_session(
+        &mut self,
+        channel: Id,
+        caller: Option<Peer>,
+        address: String,
+        role: Role,
+    ) -> ConnectionId {
+        let (dialled, peer) =
+            (caller.is_none(), caller.unwrap_or_else(|| self.peer_of_called(&self.state.catalog[channel])));
         let (id, link) = (self.new_connection_id(), self.own_link(channel));
         let mut line = Line {
             id,
@@ -275,6 +285,7 @@ impl Engine {
             link,
             dialled,
             address,
+            peer,
             began: self.now.uptime,
             ours: self.terms_of(&self.state.catalog[channel]),
             theirs: None,

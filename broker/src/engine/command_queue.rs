@@ -47,6 +47,7 @@ impl Engine {
 
     pub fn answer_command(
         &mut self,
+        peer: &super::Peer,
         command: &Envelope,
         (id, persistent): (MessageId, bool),
         answer: Descriptor,
@@ -55,7 +56,8 @@ impl Engine {
         if let Some(to) = command.reply_to.clone() {
             let envelope =
                 Envelope::new(0, command.user.clone(), Descriptor { correl_id: Some(id.into()), ..answer });
-            self.send_or_dead_letter(Notification { to, envelope, body, persistent, priority: 0 });
+            let allowed = self.authorise_address(peer, &to);
+            self.send_if_allowed(Notification { to, envelope, body, persistent, priority: 0 }, allowed);
             self.flush();
         }
     }

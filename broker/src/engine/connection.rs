@@ -1,7 +1,6 @@
 //! What one client holds, and what becomes of it when the client goes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use keelmq_protocol::limits::MAX_BODY;
 use keelmq_protocol::{Continuity, Quoted, Reason, Refusal, Response, SessionId, Ticket};
@@ -13,20 +12,12 @@ use super::put::LongPut;
 use super::readers::Reader;
 use super::sessions::Attachment;
 use super::units::OpenUnit;
-use super::{Call, Engine, Output};
+use super::{Call, Engine, Output, Peer};
 use crate::journal::Id;
-use crate::objects::{DEFAULT_CLIENT_CHANNEL, Kind, Namespace};
+use crate::objects::{Attributes, DEFAULT_CLIENT_CHANNEL, Kind, Namespace, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(u64);
-
-/// Who is at the other end.
-#[derive(Debug, Clone)]
-pub struct Peer {
-    /// Empty if nothing identifies the client.
-    pub user: Arc<str>,
-    pub administers: bool,
-}
 
 /// Why a connection ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,10 +123,23 @@ impl Engine {
             return Err(Refusal::new(Reason::UNKNOWN_CHANNEL_NAME, text));
         };
         // Nothing may lock out the administrator who could mend it.
-        if peer.administers && named.is_none() {
+        if peer.administers && peer.address.is_none() && named.is_none() {
             return Ok(None);
         }
-        self.check_not_stopped(channel)?;
+        channel.check_built().and(self.check_not_stopped(channel))?;
+        let (clients, most_each) = (
+            self.activity.get(&channel.id).into_iter().flat_map(|activity| &activity.clients),
+            channel.attributes.number("MAXINSTC"),
+        );
+        if most_each <= self.connections.len() as u64
+            && clients.filter(|client| self.connections[client].peer.address == peer.address).count() as u64
+                >= most_each
+        {
+            let text = format!(
+                "{channel} has MAXINSTC({most_each}), and so many clients from this address. Try again later, or raise it."
+            );
+            return Err(Refusal::new(Reason::CHANNEL_NOT_AVAILABLE, text));
+        }
         let clients = self.activity.get(&channel.id).map_or(0, |activity| activity.clients.len() as u64);
         let limit = channel.attributes.number("MAXINST");
         if clients >= limit {
@@ -213,6 +217,80 @@ impl Engine {
         let channel = self.connection(id).channel.take();
         channel.into_iter().for_each(|channel| _ = self.activity_of(channel).clients.remove(&id));
         self.dispatch();
+    }
+
+    pub fn connection_status(&self) -> Vec<(String, Attributes)> {
+        let row = |(id, client): (&ConnectionId, &Connection)| {
+            let (Peer { user, application, address, secured, .. }, mut values) =
+                (&client.peer, Attributes::default());
+            let open = client.handles.values().flatten().map(|handle| {
+                handle.route.topic.as_deref().unwrap_or(&self.state.catalog[handle.route.named].name)
+            });
+            let channel = client
+                .channel
+                .and_then(|channel| self.state.catalog.get(channel))
+                .map_or("", |channel| &channel.name);
+            for (name, text) in [
+                ("APPLTAG", &*keelmq_protocol::one_line(application)),
+                ("USERID", user),
+                ("CHANNEL", channel),
+                ("CONNAME", &address.map(|address| address.to_string()).unwrap_or_default()),
+                (
+                    "SECPROT",
+                    secured
+                        .as_ref()
+                        .map_or("NONE", |secured| if secured.is_tls13 { "TLSV13" } else { "TLSV12" }),
+                ),
+                (
+                    "SSLPEER",
+                    &secured
+                        .iter()
+                        .flat_map(|secured| &secured.subject)
+                        .map(ToString::to_string)
+                        .collect::<String>(),
+                ),
+                (
+                    "SSLRESUMED",
+                    if secured.as_ref().is_some_and(|secured| secured.was_resumed) { "YES" } else { "NO" },
+                ),
+                ("UOWSTATE", if client.units.is_empty() { "NONE" } else { "ACTIVE" }),
+                ("OBJNAME", &open.collect::<Vec<_>>().join(",")),
+            ] {
+                values.set(name, Value::Text(text.to_owned()));
+            }
+            (format!("{:016X}", id.0), values)
+        };
+        BTreeMap::from_iter(&self.connections).into_iter().map(row).collect()
+    }
+
+    /// Its client does not come back by itself.
+    pub fn stop_connection(&mut self, name: &str) -> Result<(), Refusal> {
+        let id = u64::from_str_radix(name, 16)
+            .map(ConnectionId)
+            .ok()
+            .filter(|id| self.connections.contains_key(id));
+        let id = id.ok_or_else(|| {
+            Refusal::new(
+                Reason::UNKNOWN_OBJECT_NAME,
+                "There is no such connection. DISPLAY CONN(*) lists them.",
+            )
+        })?;
+        self.fence(
+            id,
+            Refusal::new(
+                Reason::CONNECTION_QUIESCING,
+                "An administrator ended this connection with STOP CONN.",
+            ),
+            Parting::BrokerStops,
+        );
+        Ok(())
+    }
+
+    /// Takes all from a connection at once, before its task has heard.
+    pub(super) fn fence(&mut self, id: ConnectionId, why: Refusal, parting: Parting) {
+        self.release_all(id, parting);
+        self.connection(id).fenced = Some(why.clone());
+        self.gate.send(self.gate.synced(), id, Output::Close(Some(why)));
     }
 
     pub(super) fn connection(&mut self, id: ConnectionId) -> &mut Connection {

@@ -5,7 +5,7 @@ use keelmq_protocol::{Address, MessageId, Reason, Redrive, Refusal};
 
 use super::routing::Route;
 use super::state::{Object, Queue, Slot};
-use super::{ConnectionId, Engine};
+use super::{ConnectionId, Engine, Peer, Rights};
 use crate::journal::{Counts, Death, Header, Id, Record, Transit};
 
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl Engine {
         length: u32,
         persistent: bool,
     ) -> Result<Id, Refusal> {
-        let route = self.resolve(&name.into(), true)?;
+        let route = self.resolve(&name.into())?;
         if route.onward.is_some() || self.state.catalog[route.path.queue].rules.transmits {
             return Err(Refusal::new(
                 Reason::OBJECT_TYPE_ERROR,
@@ -110,12 +110,10 @@ impl Engine {
                 format!("One request takes {MAX_REDRIVE} messages. Send several."),
             ));
         }
-        let queue = self.readable_path(connection, handle)?.queue;
-        let administers = self.connections[&connection].peer.administers;
-        let refusals = messages
-            .iter()
-            .map(|id| self.redrive_one(queue, *id, action, administers, dry_run).err())
-            .collect();
+        let queue = self.readable_path(connection, handle, Rights::GET)?.queue;
+        let peer = self.connections[&connection].peer.clone();
+        let refusals =
+            messages.iter().map(|id| self.redrive_one(queue, *id, action, &peer, dry_run).err()).collect();
         self.depends_on = self.tail.end();
         Ok(refusals)
     }
@@ -125,7 +123,7 @@ impl Engine {
         queue: Id,
         id: MessageId,
         action: &Redrive,
-        administers: bool,
+        peer: &Peer,
         dry_run: bool,
     ) -> Result<(), Refusal> {
         let Some(slot) = Queue::queued_with_id(self.state.queue_key(queue), id, &self.state.messages) else {
@@ -148,7 +146,12 @@ impl Engine {
                 return Err(Refusal::new(Reason::NOT_A_DEAD_LETTER, text));
             }
         };
-        let route = self.resolve(address, administers)?;
+        let route = self.resolve(address)?;
+        self.authorise_route(peer, &route, Rights::PUT)?;
+        if self.state.catalog[route.path.queue].name == crate::objects::COMMAND_QUEUE {
+            // It would run with the authority of whoever first put it.
+            self.require_administrator(peer, "move a message to the command queue")?;
+        }
         // The messages that wait for it could fill its queue, and none of them can leave before it.
         let has_its_place = (route.path.queue == queue && route.onward.is_none())
             || self.state.turn_of(slot).is_some_and(|(held_on, ..)| held_on == route.path.queue);

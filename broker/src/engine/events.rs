@@ -8,15 +8,14 @@ use std::time::Duration;
 use keelmq_protocol::{Descriptor, Reason};
 use serde_json::{Value, json};
 
-use super::Engine;
 use super::reports::Notification;
 use super::routing::Route;
 use super::state::Slot;
+use super::{Allowance, Engine};
 use crate::journal::{Envelope, Id, Record};
 use crate::objects::{EVENT_QUEUES, Kind};
 
-/// Each kind may have a burst of so many, and then one in each interval.
-const BURST: u32 = 200;
+/// Between the events of one kind, after a burst.
 const INTERVAL: Duration = Duration::from_millis(50);
 /// The disk is low below a tenth of its size, but never with this much free.
 const AMPLE_DISK: u64 = 20 << 30;
@@ -51,8 +50,7 @@ impl Event {
 pub(super) struct Events {
     /// Stored later, so that no event lands in the middle of what caused it.
     raised: Vec<(usize, Value)>,
-    /// For each kind: when its allowance is whole again, and how many it has left out since its last.
-    allowances: [(Duration, u64); Event::DiskLow as usize + 1],
+    allowances: [Allowance; Event::DiskLow as usize + 1],
     disk_is_low: bool,
 }
 
@@ -66,12 +64,8 @@ pub(super) struct Alarms {
 impl Engine {
     pub(super) fn raise(&mut self, event: Event, describe: impl FnOnce(&Self) -> (String, Value)) {
         let ((name, reason, queue, switch), now) = (event.row(), self.now.uptime);
-        let (whole_at, missed) = &mut self.events.allowances[event as usize];
-        if *whole_at >= now + BURST * INTERVAL {
-            return *missed += 1;
-        }
-        *whole_at = now.max(*whole_at) + INTERVAL;
-        let (missed, (text, details)) = (std::mem::take(missed), describe(self));
+        let Some(missed) = self.events.allowances[event as usize].take(now, INTERVAL) else { return };
+        let (text, details) = describe(self);
         let left_out =
             if missed > 0 { format!(" {missed} more such events were left out.") } else { String::new() };
         self.notice(event != Event::DepthLow, format!("{text}{left_out}"));

@@ -6,13 +6,14 @@ use std::time::Duration;
 use keelmq_protocol::limits::MAX_NAME;
 use keelmq_protocol::{Address, Quoted, Reason, Refusal, Response, check_name};
 
+use super::access::{Grant, Rights};
 use super::pacing::Pace;
 use super::readers::Want;
-use super::routing::{Path, Route, check_not_reserved};
+use super::routing::{Path, Route};
 use super::state::Object;
 use super::{Call, ConnectionId, Engine};
 use crate::journal::{Id, Record};
-use crate::objects::{Attributes, DEFAULT_MODEL, Kind, Namespace, Value};
+use crate::objects::{Attributes, Kind, Namespace, Value};
 
 const DEFAULT_DYNAMIC_NAME: &str = "AMQ.*";
 /// The hexadecimal digits that replace the `*` of a dynamic name.
@@ -23,6 +24,7 @@ pub(super) struct Handle {
     pub route: Route,
     /// Whether it made the temporary queue, which then ends with it.
     owns_queue: bool,
+    pub grant: Grant,
     pub produces: bool,
     pub reads: bool,
     /// The number of the last put that it stored.
@@ -41,6 +43,7 @@ pub(super) struct Tally {
     pub shed: u64,
     /// Of a subscription.
     pub copies: u64,
+    pub skipped: u64,
 }
 
 /// Who uses an object. None of it survives a restart.
@@ -54,6 +57,8 @@ pub(super) struct Activity {
     pub waiting: BTreeMap<(Want, u64), Call>,
     /// By seniority, which picks the one that an exclusive queue serves.
     pub consumers: BTreeMap<u64, Call>,
+    /// The user who made it from a model, and so may use it.
+    pub maker: Option<std::sync::Arc<str>>,
     pub pace: Pace,
     pub alarms: super::events::Alarms,
     pub tally: Tally,
@@ -91,8 +96,11 @@ impl Engine {
                 );
                 return Err(Refusal::new(Reason::OBJECT_TYPE_ERROR, text));
             }
-            (None, None) => self.resolve(address, self.connections[&connection].peer.administers)?,
+            (None, None) => self.resolve(address)?,
         };
+        let needed =
+            if producer { Rights::PUT } else { Rights::PUT | Rights::GET | Rights::BROWSE | Rights::INQ };
+        self.authorise_route(&self.connections[&connection].peer.clone(), &route, needed)?;
         let path = route.path;
         let owns_queue = from_model && self.state.catalog[path.queue].rules.temporary;
         self.add_handle(connection, handle, route, owns_queue, producer, last_stored);
@@ -108,7 +116,9 @@ impl Engine {
         last_stored: u64,
     ) -> Result<Response, Refusal> {
         self.check_new_handle(connection, handle)?;
-        self.add_handle(connection, handle, self.route_to_topic(topic)?, false, false, last_stored);
+        let route = self.route_to_topic(topic)?;
+        self.authorise_route(&self.connections[&connection].peer.clone(), &route, Rights::PUT)?;
+        self.add_handle(connection, handle, route, false, false, last_stored);
         Ok(Response::Opened { name: topic.to_owned(), owns_queue: false })
     }
 
@@ -142,8 +152,15 @@ impl Engine {
         last_stored: u64,
     ) {
         let path = route.path;
-        let opened =
-            Handle { route, owns_queue, produces, reads: false, last_stored, readers: BTreeSet::new() };
+        let opened = Handle {
+            route,
+            owns_queue,
+            grant: Grant::Unchecked,
+            produces,
+            reads: false,
+            last_stored,
+            readers: BTreeSet::new(),
+        };
         self.connection(connection).handles.insert(handle, Ok(opened));
         path.objects().for_each(|object| _ = self.activity_of(object).openers.insert((connection, handle)));
         self.activity_of(path.queue).producing_handles += u64::from(produces);
@@ -224,8 +241,14 @@ impl Engine {
     }
 
     /// The path of a handle whose messages may be got now.
-    pub(super) fn readable_path(&mut self, connection: ConnectionId, handle: u32) -> Result<Path, Refusal> {
-        let Route { path, onward, topic } = self.handle_of(connection, handle)?.route.clone();
+    pub(super) fn readable_path(
+        &mut self,
+        connection: ConnectionId,
+        handle: u32,
+        needed: Rights,
+    ) -> Result<Path, Refusal> {
+        self.authorise_handle(connection, handle, needed)?;
+        let Route { path, onward, topic, .. } = self.handle_of(connection, handle)?.route.clone();
         if topic.is_some() {
             return Err(Refusal::new(
                 Reason::OPTION_NOT_VALID_FOR_TYPE,
@@ -256,9 +279,10 @@ impl Engine {
         model: Id,
         pattern: &str,
     ) -> Result<Route, Refusal> {
-        if !self.connections[&connection].peer.administers {
-            let names = [self.state.catalog[model].name.as_str(), pattern];
-            names.into_iter().filter(|name| *name != DEFAULT_MODEL).try_for_each(check_not_reserved)?;
+        let peer = self.connections[&connection].peer.clone();
+        self.authorise_route(&peer, &Route::to(model), Rights::PUT | Rights::GET)?;
+        if pattern.starts_with("SYSTEM.") {
+            self.require_administrator(&peer, "make a queue whose name starts with SYSTEM.")?;
         }
         let id = self.state.take_ids(1);
         // The session keeps a late reply from finding a queue of the same name after a restart.
@@ -280,7 +304,9 @@ impl Engine {
             return Err(Refusal::new(Reason::OBJECT_ALREADY_EXISTS, text));
         }
         self.check_room_for_object()?;
-        Ok(Route::to(self.store_from_model(model, name, None)))
+        let queue = self.store_from_model(model, name, None);
+        self.activity_of(queue).maker = Some(peer.user);
+        Ok(Route::to(queue))
     }
 
     pub(super) fn store_from_model(&mut self, model: Id, name: String, deftype: Option<&str>) -> Id {

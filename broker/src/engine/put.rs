@@ -12,7 +12,7 @@ use super::admission::{Body, NewMessage};
 use super::connection::Connection;
 use super::routing::Route;
 use super::topics::Copy;
-use super::{Call, ConnectionId, Engine};
+use super::{Call, ConnectionId, Engine, Rights};
 use crate::journal::{Envelope, Header, Id, Origin, Record, Transit};
 use crate::objects::Kind;
 
@@ -173,9 +173,12 @@ impl Engine {
         let connection = call.connection;
         let route = match &put.target {
             PutTarget::Address(address) => {
-                self.resolve(address, self.connections[&connection].peer.administers)?
+                let route = self.resolve(address)?;
+                self.authorise_route(&self.connections[&connection].peer.clone(), &route, Rights::PUT)
+                    .map(|()| route)?
             }
             PutTarget::Handle { handle, after } => {
+                self.authorise_handle(connection, *handle, Rights::PUT)?;
                 let erased = self.check_not_erased(call);
                 let handle = self.handle_of(connection, *handle)?;
                 if let Some(after) = after.filter(|after| *after > handle.last_stored) {
@@ -190,6 +193,9 @@ impl Engine {
         };
         put.options.check()?;
         put.descriptor.check()?;
+        if let Some(reply_to) = put.descriptor.reply_to.as_ref().filter(|_| put.descriptor.reports.any()) {
+            self.authorise_address(&self.connections[&connection].peer.clone(), reply_to)?;
+        }
         self.check_client_channel(connection, length)?;
         let is_first_check = persistent.is_none();
         let (default_persistent, default_priority) = self.defaults_of(&route);

@@ -54,7 +54,7 @@ pub(super) enum Appetite {
 
 #[derive(Debug)]
 pub(super) struct Reader {
-    handle: u32,
+    pub handle: u32,
     pub path: Path,
     pub appetite: Appetite,
     /// Its key among the queue's waiting readers, while it is one.
@@ -259,8 +259,10 @@ impl Engine {
     }
 
     fn admit_reader(&mut self, connection: ConnectionId, handle: u32) -> Result<Path, Refusal> {
-        let (path, reads) =
-            (self.readable_path(connection, handle)?, self.handle_of(connection, handle)?.reads);
+        let (path, reads) = (
+            self.readable_path(connection, handle, super::Rights::GET)?,
+            self.handle_of(connection, handle)?.reads,
+        );
         if self.connection(connection).readers.len() >= MAX_READERS {
             let text = format!(
                 "This connection has {MAX_READERS} consumers and waiting gets, which is the limit. End some, or open another connection."

@@ -8,9 +8,9 @@ use keelmq_storage::{Extent, Position, Tail};
 use super::output::Gate;
 use super::sessions::Attendances;
 use super::state::{Chunk, Kept, Object, State};
-use super::{Engine, Now};
+use super::{Engine, Now, RuleAction};
 use crate::journal::{Entry, Mark, Record, Steps};
-use crate::objects::{Namespace, supplied};
+use crate::objects::{Kind, Namespace, SUPPLIED_RULES, settings, supplied};
 
 /// What the engine cannot find out for itself.
 pub struct Origin<'a> {
@@ -67,6 +67,7 @@ impl Recovery {
                 queue.id.0
             ));
         }
+        let is_new = self.qmgr_name().is_none();
         let qmgr = self.qmgr_name().unwrap_or(origin.new_qmgr_name).to_owned();
         let mut random = fastrand::Rng::with_seed(origin.seed);
         let mut engine = Engine {
@@ -94,6 +95,7 @@ impl Recovery {
             events: Default::default(),
             command_queue_changed: true,
             disk_space: None,
+            access: Default::default(),
             notices: Vec::new(),
             logged_a_body: false,
             disk_full: false,
@@ -116,12 +118,18 @@ impl Recovery {
             engine.record(Record::Rollback { unit, counted: false }, true);
         }
         engine.state.became_ready.clear();
-        for (kind, name, attributes) in supplied(&qmgr) {
-            if engine.state.catalog.find(kind.namespace(), name).is_none() {
-                let id = engine.state.take_ids(1);
-                engine.store_object(Object::new(id, kind, name.to_owned(), attributes, None));
+        engine.in_one_step(true, |engine| {
+            for (kind, name, attributes) in supplied(&qmgr) {
+                if engine.state.catalog.find(kind.namespace(), name).is_none() {
+                    let id = engine.state.take_ids(1);
+                    engine.store_object(Object::new(id, kind, name.to_owned(), attributes, None));
+                }
             }
-        }
+            for (profile, rule_type, rest) in SUPPLIED_RULES.into_iter().filter(|_| is_new) {
+                let given = settings(Kind::Rule, &format!("TYPE={rule_type} {rest}"));
+                engine.set_rule(profile, &given, RuleAction::Replace).expect("a new queue manager has room");
+            }
+        });
         engine.review_channels(None);
         Ok(engine)
     }

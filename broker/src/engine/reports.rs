@@ -94,9 +94,13 @@ impl Engine {
 
     /// One that no queue takes is dropped, with a line in the log: what it tells of must not be held up.
     pub(super) fn send_or_dead_letter(&mut self, notification: Notification) {
+        self.send_if_allowed(notification, Ok(()));
+    }
+
+    pub(super) fn send_if_allowed(&mut self, notification: Notification, allowed: Result<(), Refusal>) {
         let Notification { to, persistent, body, .. } = &notification;
         let (qmgr, length) = (self.qmgr(), body.len() as u32);
-        let placed = self.resolve(to, false).and_then(|route| {
+        let placed = allowed.and_then(|()| self.resolve(to)).and_then(|route| {
             let persistent = *persistent && !self.state.catalog[route.path.queue].rules.temporary;
             self.check_queue(&route, length.into(), persistent)?;
             self.check_disk(persistent, length.into())?;

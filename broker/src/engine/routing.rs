@@ -47,6 +47,8 @@ impl Path {
 #[derive(Debug, Clone)]
 pub(super) struct Route {
     pub path: Path,
+    /// The object whose rights count: the one that the caller chose, and no definition did.
+    pub named: Id,
     /// The queue and the queue manager beyond, if the path ends at a transmission queue.
     pub onward: Option<Arc<Address>>,
     /// The topic string, if the path ends at a topic object.
@@ -55,7 +57,7 @@ pub(super) struct Route {
 
 impl Route {
     pub fn to(queue: Id) -> Self {
-        Self { path: Path::to(queue), onward: None, topic: None }
+        Self { path: Path::to(queue), named: queue, onward: None, topic: None }
     }
 }
 
@@ -82,17 +84,13 @@ impl Engine {
         qmgr.is_none_or(|qmgr| qmgr.is_empty() || qmgr == self.qmgr().name)
     }
 
-    /// `administers` says whether the queue manager's own queues may be named.
-    pub(super) fn resolve(&self, address: &Address, administers: bool) -> Result<Route, Refusal> {
+    pub(super) fn resolve(&self, address: &Address) -> Result<Route, Refusal> {
         let (mut queue, mut qmgr) = (address.queue.as_str(), address.qmgr.as_deref());
         let mut via = [None; MAX_VIA];
         // Whether the queue's name is still the caller's, and not one from an administrator's definition.
-        let mut is_callers = true;
+        let (mut is_callers, mut named) = (true, None);
         for step in 0..=MAX_VIA {
             let object = match qmgr.filter(|_| !self.is_here(qmgr)) {
-                None if is_callers && !administers => {
-                    check_not_reserved(queue).and(self.find(Namespace::Queue, queue))?
-                }
                 None => self.find(Namespace::Queue, queue)?,
                 Some(other) => match self
                     .state
@@ -101,11 +99,17 @@ impl Engine {
                     .filter(|object| is_qmgr_alias(object))
                 {
                     Some(alias) => alias,
-                    None => return self.onward(via, queue, other, None),
+                    None => return self.onward(via, named, queue, other, None),
                 },
             };
+            let chosen = *named.insert(named.filter(|_| !is_callers).unwrap_or(object.id));
             if object.kind == Kind::LocalQueue {
-                return Ok(Route { path: Path { via, queue: object.id }, onward: None, topic: None });
+                return Ok(Route {
+                    path: Path { via, queue: object.id },
+                    named: chosen,
+                    onward: None,
+                    topic: None,
+                });
             }
             let Some(free) = via.get_mut(step) else { break };
             *free = Some(object.id);
@@ -119,7 +123,7 @@ impl Engine {
                         )
                     })?;
                     let route = self.route_to_topic(topic.attributes.text("TOPICSTR"))?;
-                    return Ok(Route { path: Path { via, queue: topic.id }, ..route });
+                    return Ok(Route { path: Path { via, queue: topic.id }, named: chosen, ..route });
                 }
                 Kind::AliasQueue => (queue, qmgr, is_callers) = (&self.target_of(object)?.name, None, false),
                 Kind::RemoteQueue => {
@@ -137,7 +141,7 @@ impl Engine {
                     if !self.is_here(Some(other))
                         && (names_itself || !object.attributes.text("XMITQ").is_empty())
                     {
-                        return self.onward(via, queue, other, Some(object));
+                        return self.onward(via, named, queue, other, Some(object));
                     }
                     qmgr = Some(other);
                 }
@@ -181,6 +185,7 @@ impl Engine {
     fn onward(
         &self,
         via: [Option<Id>; MAX_VIA],
+        chosen: Option<Id>,
         queue: &str,
         qmgr: &str,
         remote: Option<&Object>,
@@ -207,7 +212,12 @@ impl Engine {
             }
             (.., default) => self.transmission_queue(here, default)?,
         };
-        Ok(Route { path: Path { via, queue: xmitq.id }, onward: Some(Arc::new(destination)), topic: None })
+        Ok(Route {
+            path: Path { via, queue: xmitq.id },
+            named: chosen.unwrap_or(xmitq.id),
+            onward: Some(Arc::new(destination)),
+            topic: None,
+        })
     }
 
     /// The queue that `user`'s definition needs as a transmission queue.
@@ -234,15 +244,4 @@ impl Engine {
 
 fn is_qmgr_alias(object: &Object) -> bool {
     object.kind == Kind::RemoteQueue && object.attributes.text("RNAME").is_empty()
-}
-
-pub(super) fn check_not_reserved(name: &str) -> Result<(), Refusal> {
-    if name.starts_with("SYSTEM.") {
-        let text = format!(
-            "Queue {} is the queue manager's own, and only an administrator may use it, through the Unix socket, as root or as the broker's user.",
-            Quoted(name)
-        );
-        return Err(Refusal::new(Reason::NOT_AUTHORIZED, text));
-    }
-    Ok(())
 }

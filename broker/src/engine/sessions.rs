@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use keelmq_protocol::{Continuity, Reason, Refusal, Resumption, Ticket};
 
-use super::{Call, ConnectionId, Engine, Output, Parting, Peer};
+use super::{Call, ConnectionId, Engine, Parting, Peer};
 use crate::journal::{Id, Proof, Record, SessionState};
 
 /// The most sessions without a connection. Past it, the one that has waited longest ends.
@@ -89,9 +89,7 @@ impl Engine {
         }
         if let Presence::Connected(old) = self.attendances.of[&session].presence {
             let why = Refusal::new(Reason::HCONN_ERROR, "A newer connection has taken this one's session.");
-            self.release_all(old, Parting::ClientLeft);
-            self.connection(old).fenced = Some(why.clone());
-            self.gate.send(self.gate.synced(), old, Output::Close(Some(why)));
+            self.fence(old, why, Parting::ClientLeft);
         }
         Ok(Some(session))
     }

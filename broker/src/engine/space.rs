@@ -28,10 +28,7 @@ impl Engine {
     }
 
     pub(super) fn hold_log(&mut self, connection: ConnectionId) -> Result<HeldLog, Refusal> {
-        if !self.connections[&connection].peer.administers {
-            let text = "Only an administrator may back the broker up. Connect through its Unix socket, as root or as the broker's user.";
-            return Err(Refusal::new(Reason::NOT_AUTHORIZED, text));
-        }
+        self.require_administrator(&self.connections[&connection].peer.clone(), "back the broker up")?;
         if self.disk_full {
             return Err(hold_broken());
         }

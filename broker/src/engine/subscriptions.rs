@@ -8,7 +8,7 @@ use keelmq_protocol::{Address, Quoted, Reason, Refusal, Response, check_topic};
 
 use super::routing::Route;
 use super::state::{Object, literal_levels};
-use super::{ConnectionId, Engine};
+use super::{ConnectionId, Engine, Rights};
 use crate::journal::Id;
 use crate::objects::{Attributes, Kind, Namespace, Value};
 
@@ -17,6 +17,18 @@ impl Object {
     pub(super) fn destination(&self) -> Address {
         let qmgr = Some(self.attributes.text("DESTQMGR")).filter(|name| !name.is_empty());
         Address { queue: self.attributes.text("DEST").to_owned(), qmgr: qmgr.map(str::to_owned) }
+    }
+
+    /// A managed queue ends with its subscription, so no other may use it.
+    fn check_destination(&self) -> Result<(), Refusal> {
+        let queue = self.attributes.text("DEST");
+        if self.is_managed() || !(queue.is_empty() || queue.starts_with("SYSTEM.MANAGED.")) {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            Reason::ATTRIBUTE_MISSING,
+            format!("{self} needs DEST(queue), with a queue that is not managed, or DESTCLAS(MANAGED)."),
+        ))
     }
 
     fn is_managed(&self) -> bool {
@@ -35,6 +47,20 @@ impl Engine {
         new_only: bool,
     ) -> Result<Response, Refusal> {
         self.check_new_handle(connection, handle)?;
+        let (peer, existing) = (
+            self.connections[&connection].peer.clone(),
+            durable.and_then(|name| self.state.catalog.find(Namespace::Subscription, name)),
+        );
+        let stem = literal_levels(existing.map_or(filter, |existing| existing.attributes.text("FILTER")))
+            .collect::<Vec<_>>()
+            .join("/");
+        if existing.is_some() || !filter.is_empty() {
+            self.authorise_topic(
+                &peer,
+                &stem,
+                if existing.is_some() { Rights::SUB | Rights::RESUME } else { Rights::SUB },
+            )?;
+        }
         let subscription =
             match durable.map(|name| (name, self.state.catalog.find(Namespace::Subscription, name))) {
                 Some((_, Some(existing))) => {
@@ -44,12 +70,12 @@ impl Engine {
                 _ => self.subscribe_afresh(connection, filter, durable, new_only)?,
             };
         let object = &self.state.catalog[subscription];
-        let Route { path, onward, .. } = self.resolve(&object.destination(), true)?;
+        let Route { path, onward, .. } = self.resolve(&object.destination())?;
         let name = self.state.catalog[path.queue].name.clone();
         self.add_handle(
             connection,
             handle,
-            Route { path: path.behind(subscription), onward, topic: None },
+            Route { path: path.behind(subscription), named: subscription, onward, topic: None },
             durable.is_none(),
             false,
             0,
@@ -115,12 +141,7 @@ impl Engine {
             .is_managed()
             .then(|| self.find_as(Kind::ModelQueue, lineage.text(model)).map(|model| model.id))
             .transpose()?;
-        if model.is_none() && new.attributes.text("DEST").is_empty() {
-            return Err(Refusal::new(
-                Reason::ATTRIBUTE_MISSING,
-                format!("{new} needs DEST(queue), or DESTCLAS(MANAGED)."),
-            ));
-        }
+        new.check_destination()?;
         new.attributes.set("FILTER", Value::Text(filter));
         let (id, name) = (new.id, new.to_string());
         let refused = self.in_one_step(true, |engine| {
@@ -164,10 +185,7 @@ impl Engine {
                 Reason::SUBSCRIPTION_MISMATCH,
                 format!("The {name} of {old} cannot change. Delete it, and define it again."),
             )),
-            None if new.attributes.text("DEST").is_empty() => {
-                Err(Refusal::new(Reason::ATTRIBUTE_MISSING, format!("{old} needs DEST(queue).")))
-            }
-            None => Ok(()),
+            None => new.check_destination(),
         }
     }
 
@@ -191,7 +209,8 @@ impl Engine {
 
     fn check_subscriber(&self, connection: ConnectionId, subscription: &Object) -> Result<(), Refusal> {
         let (peer, attributes) = (&self.connections[&connection].peer, &subscription.attributes);
-        let is_owner = attributes.text("SUBTYPE") == "API" && attributes.text("SUBUSER") == &*peer.user;
+        let is_owner = (attributes.text("SUBTYPE") == "API" || !peer.user.is_empty())
+            && attributes.text("SUBUSER") == &*peer.user;
         if subscription.kind.default_object() == Some(&subscription.name) || !(peer.administers || is_owner) {
             return Err(Refusal::new(
                 Reason::NOT_AUTHORIZED,
@@ -238,6 +257,7 @@ impl Engine {
             values.set(name, Value::Text(subscription.attributes.text(name).to_owned()));
         }
         values.set("NUMMSGS", Value::Number(activity.map_or(0, |activity| activity.tally.copies)));
+        values.set("SKIPPED", Value::Number(activity.map_or(0, |activity| activity.tally.skipped)));
         values.set(
             "ACTIVE",
             Value::Text(
@@ -245,7 +265,7 @@ impl Engine {
                     .into(),
             ),
         );
-        let route = self.resolve(&subscription.destination(), true);
+        let route = self.resolve(&subscription.destination());
         values.set(
             "CURDEPTH",
             Value::Number(route.map_or(0, |route| self.depth(&self.state.catalog[route.path.queue]))),

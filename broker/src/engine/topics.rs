@@ -10,7 +10,7 @@ use keelmq_protocol::{Quoted, Reason, Refusal, check_topic};
 use super::Engine;
 use super::admission::{Body, NewMessage};
 use super::dead_letters::Fate;
-use super::routing::{Path, Route};
+use super::routing::Route;
 use super::state::{Filters, Object, Slot, Status, literal_levels};
 use crate::journal::{Header, Id, Record, Transit};
 use crate::objects::{Attributes, BASE_TOPIC, Kind, Namespace, RETAINED_QUEUE, TPSTATUS, Value};
@@ -34,6 +34,10 @@ impl<'a> Lineage<'a> {
 
     pub fn number(&self, name: &str) -> u64 {
         self.source(name).attributes.number(name)
+    }
+
+    pub fn objects(self) -> impl Iterator<Item = &'a Object> {
+        self.0.into_iter()
     }
 
     pub fn nearest(&self) -> &'a Object {
@@ -71,6 +75,15 @@ pub(super) struct Copy {
     pub subscription: Option<Id>,
 }
 
+/// What planning a publication has found so far.
+#[derive(Default)]
+struct Plan {
+    /// The copies that each queue is to get.
+    copies: BTreeMap<Id, u64>,
+    full_queues: Vec<Id>,
+    skipped_subscriptions: Vec<Id>,
+}
+
 impl Engine {
     pub(super) fn lineage(&self, topic: &str) -> Lineage<'_> {
         let catalog = &self.state.catalog;
@@ -82,30 +95,43 @@ impl Engine {
     /// The handle stands on the base topic, so that no other topic object is kept from being deleted.
     pub(super) fn route_to_topic(&self, topic: &str) -> Result<Route, Refusal> {
         check_topic(topic)?;
-        Ok(Route {
-            path: Path::to(self.find(Namespace::Topic, BASE_TOPIC)?.id),
-            onward: None,
-            topic: Some(topic.into()),
-        })
+        Ok(Route { topic: Some(topic.into()), ..Route::to(self.find(Namespace::Topic, BASE_TOPIC)?.id) })
     }
 
     /// Decides what becomes of each subscriber's copy, or that nobody gets one.
     pub(super) fn plan_publication(
+        &mut self,
+        route: &Route,
+        length: u64,
+        persistent: bool,
+        retain: bool,
+    ) -> Result<Vec<Copy>, Refusal> {
+        let mut plan = Plan::default();
+        let copies = self.plan_copies(route, length, persistent, retain, &mut plan);
+        plan.full_queues.into_iter().for_each(|queue| self.note_full(queue));
+        if copies.is_ok() {
+            plan.skipped_subscriptions.into_iter().for_each(|id| self.activity_of(id).tally.skipped += 1);
+        }
+        copies
+    }
+
+    fn plan_copies(
         &self,
         route: &Route,
         length: u64,
         persistent: bool,
         retain: bool,
+        plan: &mut Plan,
     ) -> Result<Vec<Copy>, Refusal> {
         let (topic, catalog) =
             (route.topic.as_ref().expect("the route leads to a topic"), &self.state.catalog);
         let lineage = self.lineage(topic);
         lineage.check_allows("PUB", "ENABLED", Reason::PUT_INHIBITED)?;
         self.check_way_in(route, length)?;
-        let (mut copies, mut planned) = (Vec::new(), BTreeMap::new());
+        let mut copies = Vec::new();
         for subscription in catalog.filters.matching(topic).into_iter().map(|id| &catalog[id]) {
             if !lineage.hides_from(subscription.attributes.text("FILTER")) {
-                copies.extend(self.plan_copy(subscription, &lineage, length, persistent, &mut planned)?);
+                copies.extend(self.plan_copy(subscription, &lineage, length, persistent, plan)?);
             }
         }
         if retain {
@@ -123,24 +149,27 @@ impl Engine {
         Ok(copies)
     }
 
-    /// None skips this subscriber. `planned` counts the copies that each queue is to get before this one.
+    /// None skips this subscriber.
     fn plan_copy(
         &self,
         subscription: &Object,
         lineage: &Lineage,
         length: u64,
         persistent: bool,
-        planned: &mut BTreeMap<Id, u64>,
+        plan: &mut Plan,
     ) -> Result<Option<Copy>, Refusal> {
         let mut claim_room = |queue: Id| {
-            let earlier = planned.entry(queue).or_default();
+            let earlier = plan.copies.entry(queue).or_default();
             self.check_room(queue, *earlier, length).map(|()| *earlier += 1)
         };
         let destination = subscription.destination();
-        let placed = self.resolve(&destination, true).and_then(|route| {
+        let placed = subscription.check_built().and_then(|()| self.resolve(&destination)).and_then(|route| {
             let persistent = persistent && !self.state.catalog[route.path.queue].rules.temporary;
-            self.check_queue(&route, length, persistent)?;
-            claim_room(route.path.queue)?;
+            let fits =
+                self.check_queue(&route, length, persistent).and_then(|()| claim_room(route.path.queue));
+            fits.inspect_err(|why| {
+                plan.full_queues.extend((why.reason == Reason::Q_FULL).then_some(route.path.queue))
+            })?;
             let header = route
                 .onward
                 .map(|destination| Header::Transit(Transit { destination, hops: 0, may_lighten: true }));
@@ -164,6 +193,7 @@ impl Engine {
         let setting = if persistent { "PMSGDLV" } else { "NPMSGDLV" };
         let delivery = lineage.text(setting);
         if delivery == "ALLAVAIL" || (delivery == "ALLDUR" && subscription.rules.temporary) {
+            plan.skipped_subscriptions.push(subscription.id);
             return Ok(None);
         }
         let text = format!(
@@ -257,7 +287,7 @@ impl Engine {
                 &lineage,
                 length.into(),
                 entry.is_persistent(),
-                &mut BTreeMap::new(),
+                &mut Plan::default(),
             ) else {
                 refused += 1;
                 continue;
@@ -325,7 +355,11 @@ impl Engine {
             ));
         }
         if new.name == BASE_TOPIC {
-            let inherited = new.attributes.names().find(|name| new.attributes.text(name) == "ASPARENT");
+            let inherited = new.attributes.names().find(|name| match *name {
+                "MDURMDL" | "MNDURMDL" => new.attributes.text(name).is_empty(),
+                "DEDUPINT" => new.attributes.number(name) == 0,
+                _ => new.attributes.text(name) == "ASPARENT",
+            });
             return inherited.map_or(Ok(()), |name| {
                 Err(Refusal::new(
                     Reason::ATTRIBUTE_MISSING,

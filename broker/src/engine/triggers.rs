@@ -61,17 +61,12 @@ impl Engine {
         messages.filter_map(|message| self.state.messages.find(*message))
     }
 
-    /// How many trigger messages are missing, and the initiation queue for them.
-    fn missing_triggers(&self, queue: &Object) -> Result<(u64, Id), Rest> {
-        if !queue.rules.triggers {
-            return Err(Rest::Off);
-        }
+    /// How many workers the queue calls for when it has `have`, and in words why that is enough.
+    fn wanted_workers(&self, queue: &Object, have: u64) -> (u64, String) {
         let (attributes, ready) = (&queue.attributes, self.ready_for_trigger(queue));
-        let triggering = self.triggers.of.get(&queue.id);
-        let have = triggering.map_or(0, |triggering| triggering.outstanding.len() as u64);
         let is_read = self.activity.get(&queue.id).is_some_and(|activity| activity.reading_handles > 0);
         let [depth, least, most] = ["TRIGDPTH", "TRIGMIN", "TRIGMAX"].map(|name| attributes.number(name));
-        let (wanted, content) = match (attributes.text("TRIGTYPE"), attributes.flag("TRIGREARM")) {
+        match (attributes.text("TRIGTYPE"), attributes.flag("TRIGREARM")) {
             _ if ready == 0 => (0, "No message is ready at TRIGMPRI or above.".to_owned()),
             ("EVERY", _) => {
                 (ready + self.state.queue(queue.id).depths().held, "Each message has its trigger.".to_owned())
@@ -89,7 +84,17 @@ impl Engine {
             }
             _ if is_read => (0, "An application is getting from it already.".to_owned()),
             _ => (1, "It has its one trigger.".to_owned()),
-        };
+        }
+    }
+
+    /// How many trigger messages are missing, and the initiation queue for them.
+    fn missing_triggers(&self, queue: &Object) -> Result<(u64, Id), Rest> {
+        if !queue.rules.triggers {
+            return Err(Rest::Off);
+        }
+        let triggering = self.triggers.of.get(&queue.id);
+        let have = triggering.map_or(0, |triggering| triggering.outstanding.len() as u64);
+        let (wanted, content) = self.wanted_workers(queue, have);
         if wanted <= have {
             return Err(Rest::Content(content));
         }
@@ -140,9 +145,7 @@ impl Engine {
             }
             return;
         }
-        let is_single_shot =
-            queue.attributes.text("TRIGTYPE") == "DEPTH" && !queue.attributes.flag("TRIGREARM");
-        let is_needless = self.ready_for_trigger(queue) == 0 || !(queue.rules.triggers || is_single_shot);
+        let is_needless = self.ready_for_trigger(queue) == 0 || !queue.rules.triggers;
         self.triggers.stalled.remove(&id);
         match self.missing_triggers(queue) {
             Ok((count, initq)) => {
@@ -153,12 +156,6 @@ impl Engine {
                 }
                 if written < count {
                     self.review_trigger_at(id, self.now.uptime + RECHECK);
-                }
-                if is_single_shot {
-                    let Object { name, attributes, .. } = &self.state.catalog[id];
-                    let mut attributes = attributes.clone();
-                    attributes.set("TRIGGER", Value::Flag(false));
-                    self.store_object(Object::new(id, Kind::LocalQueue, name.clone(), attributes, None));
                 }
             }
             Err(Rest::HeldOff(until)) => self.review_trigger_at(id, until),
@@ -279,26 +276,23 @@ impl Engine {
                 "The broker did not write this message, so it starts nothing.",
             ));
         };
-        let launch =
-            self.state.catalog.get(id).filter(|queue| self.ready_for_trigger(queue) > 0).and_then(|queue| {
-                let running = self
-                    .outstanding(id)
-                    .filter(|slot| self.state.messages[*slot].status == Status::Held)
-                    .count() as u64;
-                let is_over_cap = queue.attributes.text("TRIGTYPE") == "DEPTH"
-                    && running > queue.attributes.number("TRIGMAX");
-                let process = self.process_of(queue).ok().filter(|_| !is_over_cap)?;
-                let [applicid, envrdata, userdata] =
-                    ["APPLICID", "ENVRDATA", "USERDATA"].map(|name| process.attributes.text(name).to_owned());
-                Some(Launch {
-                    queue: queue.name.clone(),
-                    process: process.name.clone(),
-                    applicid,
-                    envrdata,
-                    userdata,
-                    trigdata: queue.attributes.text("TRIGDATA").to_owned(),
-                })
-            });
+        let launch = self.state.catalog.get(id).filter(|queue| queue.rules.triggers).and_then(|queue| {
+            let running =
+                self.outstanding(id).filter(|slot| self.state.messages[*slot].status == Status::Held).count()
+                    as u64;
+            let is_wanted = running <= self.wanted_workers(queue, running.saturating_sub(1)).0;
+            let process = self.process_of(queue).ok().filter(|_| is_wanted)?;
+            let [applicid, envrdata, userdata] =
+                ["APPLICID", "ENVRDATA", "USERDATA"].map(|name| process.attributes.text(name).to_owned());
+            Some(Launch {
+                queue: queue.name.clone(),
+                process: process.name.clone(),
+                applicid,
+                envrdata,
+                userdata,
+                trigdata: queue.attributes.text("TRIGDATA").to_owned(),
+            })
+        });
         let Some(launch) = launch else {
             self.withdraw_trigger(id, held.message);
             self.state.touch(id);
@@ -307,13 +301,18 @@ impl Engine {
         let departed = self.state.queue(id).departed;
         self.triggers.of.entry(id).or_default().outstanding.insert(held.message, departed);
         self.hold(connection, delivery, held);
+        // Not before now, since a restart forgets a trigger that only waits.
+        let attributes = &self.state.catalog[id].attributes;
+        if attributes.text("TRIGTYPE") == "DEPTH" && !attributes.flag("TRIGREARM") {
+            self.set_attribute(id, "TRIGGER", Value::Flag(false));
+        }
         self.depends_on = self.state.catalog.changed_at;
         Ok(launch)
     }
 
     /// Gives a monitor that has reconnected a trigger message for a worker that it has running.
     pub(super) fn adopt(&mut self, call: Call, handle: u32, queue: &str) -> Result<(), Refusal> {
-        let initq = self.readable_path(call.connection, handle)?.queue;
+        let initq = self.readable_path(call.connection, handle, super::Rights::GET)?.queue;
         let queue = self.find(Namespace::Queue, queue)?;
         let id = queue.id;
         if self.named_by(queue, "INITQ", Kind::LocalQueue).ok().map(|named| named.id) != Some(initq)

@@ -1,8 +1,8 @@
 //! A command that has passed every check that needs no engine.
 
 use super::vocabulary::Table;
-use crate::engine::{Definition, Existing, Resolution, Stop};
-use crate::objects::{Attribute, Kind, Value};
+use crate::engine::{Definition, Existing, Resolution, RuleAction, Stop};
+use crate::objects::{Attribute, Attributes, Kind, Value};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Command {
@@ -17,6 +17,7 @@ pub enum Command {
         kinds: Vec<Kind>,
         name: String,
         purge: bool,
+        may_be_missing: bool,
     },
     Clear {
         name: String,
@@ -33,12 +34,34 @@ pub enum Command {
         xid: String,
         resolution: Resolution,
     },
+    SetRule {
+        profile: String,
+        given: Attributes,
+        action: RuleAction,
+    },
+    SetAuthority(Attributes),
+    DeleteAuthority(Attributes),
+    StopConnection(String),
+    StartService(String),
+    /// It is valid, and there is nothing to do. The text says why.
+    Nothing(&'static str),
+    Dump,
     Errand(Errand),
     /// MQSC that keelmq knows of and does not have. The text names it.
     Unavailable(String),
 }
 
 impl Command {
+    pub fn changes_something(&self) -> bool {
+        !matches!(
+            self,
+            Self::Display(_)
+                | Self::Dump
+                | Self::Nothing(_)
+                | Self::Errand(Errand::PingChannel(_) | Errand::PingQmgr)
+        )
+    }
+
     pub fn settles_doubt(&self) -> bool {
         matches!(
             self,
@@ -64,6 +87,7 @@ pub enum Errand {
     StopListener(String),
     PingChannel(String),
     PingQmgr,
+    RefreshSecurity { keys: bool },
 }
 
 /// Where the rows of a DISPLAY come from.
@@ -87,6 +111,10 @@ impl Pattern {
             .map_or_else(|| Self::Exact(text.to_owned()), |stem| Self::Prefix(stem.to_owned()))
     }
 
+    pub fn exact(&self) -> Option<&str> {
+        if let Self::Exact(name) = self { Some(name) } else { None }
+    }
+
     pub fn matches(&self, text: &str) -> bool {
         match self {
             Self::Exact(name) => text == name,
@@ -97,12 +125,25 @@ impl Pattern {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Query {
-    /// Of one namespace, and empty only for a table.
+    /// Empty only for a table.
     pub kinds: Vec<Kind>,
     pub view: View,
     pub pattern: Pattern,
     pub shown: Shown,
     pub filter: Option<Filter>,
+    /// What selects among rules or authority records.
+    pub given: Attributes,
+    pub matching: Match,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Match {
+    Generic,
+    Exact,
+    /// Every rule whose profile covers the name.
+    All,
+    /// The rule that would decide on a caller.
+    RunCheck,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -121,6 +162,10 @@ pub struct Filter {
 pub enum Test {
     /// Passes if the attribute compares with the value in one of these ways.
     Compare(&'static [std::cmp::Ordering], Value),
+    Contains {
+        pattern: Pattern,
+        negated: bool,
+    },
     Like {
         pattern: Pattern,
         negated: bool,
@@ -131,6 +176,9 @@ impl Test {
     pub fn passes(&self, found: &Value) -> bool {
         match self {
             Self::Compare(accepted, value) => accepted.contains(&found.cmp(value)),
+            Self::Contains { pattern, negated } => {
+                found.to_string().split(',').any(|item| pattern.matches(item)) != *negated
+            }
             Self::Like { pattern, negated } => pattern.matches(&found.to_string()) != *negated,
         }
     }

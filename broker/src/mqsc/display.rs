@@ -1,22 +1,30 @@
 //! DISPLAY: which objects a query selects, and which of their attributes.
 
-use keelmq_protocol::{Reason, Refusal};
+use keelmq_protocol::{Reason, Refusal, Secured, glob};
 
 use super::Report;
-use super::command::{Pattern, Query, Shown, View};
+use super::command::{Match, Pattern, Query, Shown, View};
 use super::report::Row;
 use super::vocabulary::Table;
-use crate::engine::{Engine, Object};
+use crate::engine::{Caller, Engine, Object, Peer, Rights};
 use crate::objects::{Attributes, Kind, Namespace, Value};
 
-pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
+pub fn run(engine: &Engine, peer: &Peer, query: &Query) -> Result<Report, Refusal> {
     if let View::Table(table) = query.view {
         return list(engine, table, query);
     }
     let namespace = query.kinds[0].namespace();
     let candidates: Vec<&Object> = match (&query.pattern, &query.kinds[..]) {
         (Pattern::Exact(name), [kind]) => vec![engine.find_as(*kind, name)?],
-        (Pattern::Exact(name), _) => vec![engine.find(namespace, name)?],
+        (Pattern::Exact(name), kinds) => {
+            // A CLNTCONN has the name of its SVRCONN.
+            let twin =
+                engine.find(Namespace::ClientChannel, name).ok().filter(|twin| kinds.contains(&twin.kind));
+            match (engine.find(namespace, name), twin) {
+                (Err(missing), None) => return Err(missing),
+                (found, twin) => found.into_iter().chain(twin).collect(),
+            }
+        }
         (Pattern::Prefix(stem), kinds) => {
             // A supplied pattern never runs, so its status is only noise.
             let is_noise = |object: &Object| {
@@ -26,6 +34,11 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
             };
             engine
                 .objects(namespace, stem)
+                .chain(
+                    engine
+                        .objects(Namespace::ClientChannel, stem)
+                        .filter(|_| namespace == Namespace::Channel),
+                )
                 .filter(|object| kinds.contains(&object.kind) && !is_noise(object))
                 .collect()
         }
@@ -36,55 +49,129 @@ pub fn run(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
             .filter(|values| query.passes(values))
             .map(move |values| row(object, values, &query.shown))
     };
-    let rows: Vec<Row> = candidates.into_iter().flat_map(rows_of).collect();
+    let rows: Vec<Row> = candidates
+        .into_iter()
+        .filter(|object| engine.rights_on(peer, object.kind.namespace(), &object.name).has_any(Rights::DSP))
+        .flat_map(rows_of)
+        .collect();
     if rows.is_empty() {
         return Err(Refusal::new(Reason::UNKNOWN_OBJECT_NAME, format!("No {} matches.", namespace.noun())));
     }
     let (id, heading) = match (namespace, query.view) {
-        (Namespace::QueueManager, _) => ("AMQ8408I", "Display Queue Manager details."),
-        (Namespace::Queue, View::Definition) => ("AMQ8409I", "Display Queue details."),
-        (Namespace::Queue, _) => ("AMQ8450I", "Display queue status details."),
-        (Namespace::Channel, View::Definition) => ("AMQ8414I", "Display Channel details."),
-        (Namespace::Channel, _) => ("AMQ8417I", "Display Channel Status details."),
-        (Namespace::Listener, View::Definition) => ("AMQ8630I", "Display listener information details."),
-        (Namespace::Listener, _) => ("AMQ8631I", "Display listener status details."),
-        (Namespace::Process, _) => ("AMQ8407I", "Display Process details."),
-        (Namespace::Topic, _) => ("AMQ8633I", "Display topic details."),
-        (Namespace::Subscription, View::Definition) => ("AMQ8096I", "Display subscription details."),
-        (Namespace::Subscription, _) => ("AMQ8099I", "Display subscription status details."),
+        (Namespace::QueueManager, View::Definition) => {
+            ("AMQ8408I", "Display Queue Manager details.".to_owned())
+        }
+        (Namespace::QueueManager, _) => ("AMQ8705I", "Display Queue Manager Status Details.".to_owned()),
+        (Namespace::Queue, View::Definition) => ("AMQ8409I", "Display Queue details.".to_owned()),
+        (Namespace::Channel | Namespace::ClientChannel, View::Definition) => {
+            ("AMQ8414I", "Display Channel details.".to_owned())
+        }
+        (Namespace::Channel, _) => ("AMQ8417I", "Display Channel Status details.".to_owned()),
+        (_, View::Definition) => {
+            (namespace.message_ids()[3], format!("Display {} details.", namespace.noun()))
+        }
+        (Namespace::Queue, _) => ("AMQ8450I", "Display queue status details.".to_owned()),
+        (Namespace::Listener, _) => ("AMQ8631I", "Display listener status details.".to_owned()),
+        _ => ("AMQ8099I", "Display subscription status details.".to_owned()),
     };
     Ok(Report { rows, ..Report::done(id, heading, Vec::new()) })
 }
 
 fn list(engine: &Engine, table: Table, query: &Query) -> Result<Report, Refusal> {
-    let (column, noun, all) = match table {
-        Table::Transactions => ("XID", "prepared unit of work", engine.prepared_status()),
+    let by_name = |all: Vec<(String, Attributes)>| {
+        all.into_iter().filter(|(name, _)| query.pattern.matches(name)).collect()
+    };
+    let (id, column, noun, all) = match table {
+        Table::Transactions => ("", "XID", "prepared unit of work", by_name(engine.prepared_status())),
         Table::Topics => (
+            "AMQ8754I",
             "TOPICSTR",
             "topic status",
-            engine.topic_status(match &query.pattern {
-                Pattern::Exact(filter) => filter,
-                Pattern::Prefix(_) => "#",
-            }),
+            query
+                .pattern
+                .exact()
+                .map_or_else(|| by_name(engine.topic_status("#")), |filter| engine.topic_status(filter)),
+        ),
+        Table::Connections => ("AMQ8276I", "CONN", "connection", by_name(engine.connection_status())),
+        Table::Services => ("", "SERVICE", "running service", Vec::new()),
+        Table::Authorities => (
+            "AMQ8864I",
+            "PROFILE",
+            "authority record",
+            engine.authority_records(&query.given, query.matching == Match::Exact),
+        ),
+        Table::Rules if query.matching == Match::RunCheck => return rehearse(engine, query),
+        Table::Rules => (
+            "AMQ8878I",
+            "CHLAUTH",
+            "channel rule",
+            engine.rules().filter(|(profile, rule)| selects_rule(query, profile, rule)).collect(),
         ),
     };
-    let chosen = all.into_iter().filter(|(name, values)| {
-        (query.pattern.matches(name)
-            || (table == Table::Topics && matches!(query.pattern, Pattern::Exact(_))))
-            && query.passes(values)
-    });
-    let rows: Vec<Row> = chosen
-        .map(|(name, values)| {
-            [(column, Value::Text(name))].into_iter().chain(query.shown.of(values)).collect()
-        })
+    let rows: Vec<Row> = all
+        .into_iter()
+        .filter(|(_, values)| query.passes(values))
+        .map(|(name, values)| named_row(column, name, values, query))
         .collect();
     match (&query.pattern, rows.is_empty()) {
         (Pattern::Exact(_), true) => {
             Err(Refusal::new(Reason::UNKNOWN_OBJECT_NAME, format!("No {noun} matches.")))
         }
         (_, true) => Ok(Report::said(format!("No {noun} matches."))),
-        _ => Ok(Report { rows, ..Report::said(format!("Display {noun} details.")) }),
+        _ => Ok(Report { rows, ..Report::done(id, format!("Display {noun} details."), Vec::new()) }),
     }
+}
+
+fn named_row(column: &'static str, name: String, values: Attributes, query: &Query) -> Row {
+    [(column, Value::Text(name))].into_iter().chain(query.shown.of(values)).collect()
+}
+
+fn selects_rule(query: &Query, profile: &str, rule: &Attributes) -> bool {
+    let written = match &query.pattern {
+        Pattern::Exact(name) => name.clone(),
+        Pattern::Prefix(stem) => format!("{stem}*"),
+    };
+    query.given.get("TYPE").is_none_or(|wanted| rule.get("TYPE") == Some(wanted))
+        && match query.matching {
+            Match::Exact => profile == written,
+            Match::All => glob(profile, &written),
+            _ => glob(&written, profile),
+        }
+}
+
+fn rehearse(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
+    let given = |name| Some(query.given.text(name)).filter(|text| !text.is_empty());
+    let (Some(channel), Some(Ok(address))) = (query.pattern.exact(), given("ADDRESS").map(str::parse)) else {
+        return Err(Refusal::new(
+            Reason::ATTRIBUTE_MISSING,
+            "MATCH(RUNCHECK) needs one channel's name and one ADDRESS. It may have CLNTUSER or QMNAME, SSLPEER and SSLCERTI.",
+        ));
+    };
+    let name = |attribute| given(attribute).and_then(|text| text.parse().ok());
+    let wants_tls = engine
+        .find(Namespace::Channel, channel)
+        .is_ok_and(|channel| !channel.attributes.text("SSLCIPH").is_empty());
+    let secured = Secured {
+        subject: name("SSLPEER"),
+        issuer: name("SSLCERTI").unwrap_or_default(),
+        is_tls13: true,
+        was_resumed: false,
+    };
+    let (rule, outcome) = engine.rehearse(&Caller {
+        address: Some(address),
+        secured: (wants_tls || secured.subject.is_some()).then(|| secured.into()),
+        channel: Some(channel.to_owned()),
+        login: given("CLNTUSER").map(str::to_owned),
+        qmgr: given("QMNAME").map(str::to_owned),
+        ..Caller::default()
+    });
+    Ok(match rule {
+        Some((profile, rule)) => Report {
+            rows: vec![named_row("CHLAUTH", profile, rule, query)],
+            ..Report::done("AMQ8878I", "Display channel rule details.", vec![outcome])
+        },
+        None => Report::done("", "No rule decides.", vec![outcome]),
+    })
 }
 
 impl Query {
@@ -126,11 +213,9 @@ fn row(object: &Object, values: Attributes, shown: &Shown) -> Row {
     let (name, kind) = (Value::Text(object.name.clone()), Value::Text(object.kind.keyword().to_owned()));
     let mut row = match object.kind {
         Kind::QueueManager => vec![("QMNAME", name)],
-        Kind::Listener | Kind::Process | Kind::Topic | Kind::Subscription => {
-            vec![(object.kind.keyword(), name)]
-        }
-        other if other.namespace() == Namespace::Channel => vec![("CHANNEL", name), ("CHLTYPE", kind)],
-        _ => vec![("QUEUE", name), ("TYPE", kind)],
+        other if other.is_channel() => vec![("CHANNEL", name), ("CHLTYPE", kind)],
+        other if other.namespace() == Namespace::Queue => vec![("QUEUE", name), ("TYPE", kind)],
+        other => vec![(other.keyword(), name)],
     };
     row.extend(shown.of(values));
     row

@@ -3,12 +3,23 @@
 use keelmq_protocol::{Reason, Refusal};
 
 use super::command::ChannelOrder;
-use super::{Command, Errand, Report, Statement, display, parse};
-use crate::engine::Engine;
-use crate::objects::{Kind, Namespace};
+use super::{Command, Errand, Report, Statement, access, display, dump, parse};
+use crate::engine::{Engine, Level, Peer};
+use crate::objects::{Kind, Role, Value};
 
 /// The error is a command that only the server can carry out.
-pub fn execute<'a>(engine: &mut Engine, command: &'a Command) -> Result<Report, &'a Errand> {
+pub fn execute<'a>(engine: &mut Engine, peer: &Peer, command: &'a Command) -> Result<Report, &'a Errand> {
+    if let Err(refusal) = access::authorise(engine, peer, command) {
+        return Ok(Report::refused(refusal));
+    }
+    let may_weaken = match command {
+        Command::Define { definition, .. } | Command::Alter(definition) => {
+            matches!(definition.kind, Kind::QueueManager | Kind::AuthInfo)
+        }
+        Command::Delete { kinds, .. } => kinds[..] == [Kind::AuthInfo],
+        other => matches!(other, Command::SetRule { .. }),
+    };
+    let known = may_weaken.then(|| engine.security_warnings());
     let result = match command {
         Command::Define { definition, like, existing } => engine
             .define(definition, like.as_deref(), *existing)
@@ -16,7 +27,12 @@ pub fn execute<'a>(engine: &mut Engine, command: &'a Command) -> Result<Report, 
         Command::Alter(definition) => {
             engine.alter(definition).map(|notes| done(definition.kind, &definition.name, 1, notes))
         }
-        Command::Delete { kinds, name, purge } => {
+        Command::Delete { kinds, name, may_be_missing: true, .. }
+            if engine.find(kinds[0].namespace(), name).is_err() =>
+        {
+            Ok(Report::said(format!("There is no {name} to delete.")))
+        }
+        Command::Delete { kinds, name, purge, .. } => {
             let kind = if let [kind] = kinds[..] {
                 Ok(kind)
             } else {
@@ -35,30 +51,100 @@ pub fn execute<'a>(engine: &mut Engine, command: &'a Command) -> Result<Report, 
             "Topic string cleared. Retained publications discarded: {}.",
             engine.retire_retained(topic, 0)
         ))),
-        Command::Display(query) => display::run(engine, query),
+        Command::Display(query) => display::run(engine, peer, query),
         Command::Channel { name, order } => order_channel(engine, name, *order),
         Command::ResolveTransaction { xid, resolution } => engine
             .resolve_for_operator(xid, *resolution)
             .map(|()| Report::said("The prepared unit of work is resolved.")),
+        Command::SetRule { profile, given, action } => engine
+            .set_rule(profile, given, *action)
+            .map(|()| Report::done("AMQ8877I", "Channel rule set.", Vec::new())),
+        Command::SetAuthority(given) => {
+            engine.set_authority(given).map(|notes| Report::done("AMQ8862I", "Authority record set.", notes))
+        }
+        Command::DeleteAuthority(given) => engine
+            .delete_authority(given)
+            .map(|()| Report::done("AMQ8863I", "Authority record deleted.", Vec::new())),
+        Command::StopConnection(name) => {
+            engine.stop_connection(name).map(|()| Report::done("AMQ8457I", "Connection stopped.", Vec::new()))
+        }
+        Command::StartService(name) => Err(cannot_start(name)),
+        Command::Nothing(why) => Ok(Report::said(*why)),
+        Command::Dump => Ok(Report::said(dump::dump(engine).trim_end())),
         Command::Errand(errand) => return Err(errand),
         Command::Unavailable(what) => Err(unavailable(what)),
     };
     engine.dispatch();
-    Ok(result.unwrap_or_else(Report::refused))
+    let mut report = result.map_or_else(Report::refused, |report| with_classes(report, command));
+    for warning in known
+        .into_iter()
+        .flat_map(|known| {
+            engine.security_warnings().into_iter().filter(move |warning| !known.contains(warning))
+        })
+        .collect::<Vec<_>>()
+    {
+        engine.audit(Level::Warning, warning.clone());
+        report.warnings.push(warning);
+    }
+    Ok(report)
+}
+
+/// Adds one note on what is stored without effect, and a warning for each thing that is not built.
+fn with_classes(mut report: Report, command: &Command) -> Report {
+    let (Command::Define { definition, .. } | Command::Alter(definition)) = command else { return report };
+    let (kind, given) = (definition.kind, &definition.attributes);
+    let harmless: Vec<_> = kind
+        .attributes()
+        .iter()
+        .filter(|attribute| attribute.role == Role::NoEffect && given.get(attribute.name).is_some())
+        .collect();
+    match kind {
+        _ if let Some(why) = kind.unbuilt() => {
+            report.warnings.push(format!("A {} is stored, and never runs. {why}", kind.keyword()))
+        }
+        Kind::ClientConnection => report.notes.push(
+            "A CLNTCONN is stored, and has no effect. Give clients a JSON table, or MQSERVER.".to_owned(),
+        ),
+        _ if harmless.is_empty() => {}
+        _ => {
+            let names: Vec<&str> = harmless.iter().map(|attribute| attribute.name).collect();
+            let reasons = harmless
+                .iter()
+                .filter(|attribute| !attribute.help.is_empty())
+                .map(|attribute| format!(" {}", attribute.help));
+            let verbs = if names.len() == 1 { "is stored, and has" } else { "are stored, and have" };
+            report.notes.push(format!(
+                "{} {verbs} no effect.{}",
+                names.join(", "),
+                reasons.collect::<String>()
+            ));
+        }
+    }
+    let unbuilt = [Role::Unbuilt, Role::Blocking].into_iter().flat_map(|role| given.changed(kind, role));
+    report.warnings.extend(
+        unbuilt
+            .map(|attribute| format!("{} is stored, and is not built. {}", attribute.name, attribute.help)),
+    );
+    report
+}
+
+fn cannot_start(service: &str) -> Refusal {
+    Refusal::new(
+        Reason::FUNCTION_NOT_SUPPORTED,
+        format!("SERVICE({service}) cannot run. {}", Kind::Service.unbuilt().unwrap_or_default()),
+    )
 }
 
 /// `deed` counts through created, changed and deleted.
 fn done(kind: Kind, name: &str, deed: usize, notes: Vec<String>) -> Report {
-    let (noun, ids) = match kind.namespace() {
-        Namespace::QueueManager => return Report::done("AMQ8005I", "Queue manager changed.", notes),
-        Namespace::Queue => ("Queue", ["AMQ8006I", "AMQ8008I", "AMQ8007I"]),
-        Namespace::Channel => ("Channel", ["AMQ8014I", "AMQ8016I", "AMQ8015I"]),
-        Namespace::Listener => ("Listener", ["AMQ8626I", "AMQ8623I", "AMQ8628I"]),
-        Namespace::Process => ("Process", ["AMQ8010I", "AMQ8012I", "AMQ8011I"]),
-        Namespace::Topic => ("Topic", ["AMQ8690I", "AMQ8691I", "AMQ8692I"]),
-        Namespace::Subscription => ("Subscription", ["AMQ8094I", "AMQ8098I", "AMQ8095I"]),
-    };
-    Report::done(ids[deed], format!("{noun} {name} {}.", ["created", "changed", "deleted"][deed]), notes)
+    let (namespace, verb) = (kind.namespace(), ["created", "changed", "deleted"][deed]);
+    let (first, rest) = namespace.noun().split_at(1);
+    let name = if name.is_empty() { String::new() } else { format!(" {name}") };
+    Report::done(
+        namespace.message_ids()[deed],
+        format!("{}{rest}{name} {verb}.", first.to_uppercase()),
+        notes,
+    )
 }
 
 fn order_channel(engine: &mut Engine, name: &str, order: ChannelOrder) -> Result<Report, Refusal> {
@@ -83,7 +169,25 @@ fn order_channel(engine: &mut Engine, name: &str, order: ChannelOrder) -> Result
 pub fn check(statement: &Statement) -> Report {
     match parse(statement) {
         Ok(Command::Unavailable(what)) => Report::refused(unavailable(&what)),
-        Ok(_) => Report::valid(),
+        Ok(Command::StartService(name)) => Report::refused(cannot_start(&name)),
+        Ok(Command::Nothing(why)) => Report { notes: vec![why.to_owned()], ..Report::valid() },
+        Ok(command) => {
+            let mut report = with_classes(Report::valid(), &command);
+            if let Command::Define { definition, .. } | Command::Alter(definition) = &command {
+                let is_off = |(name, off): &(&str, &str)| {
+                    definition.attributes.get(name) == Some(&Value::Text((*off).to_owned()))
+                };
+                let switches = [("CHLAUTH", "DISABLED"), ("CONNAUTH", ""), ("CHCKCLNT", "NONE")]
+                    .into_iter()
+                    .filter(is_off);
+                report
+                    .warnings
+                    .extend(switches.map(|(name, off)| {
+                        format!("{name}({off:1}) turns a check off, and will be obeyed.")
+                    }));
+            }
+            report
+        }
         Err(report) => *report,
     }
 }

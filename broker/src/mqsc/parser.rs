@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use keelmq_protocol::limits::{MAX_CHANNEL_NAME, MAX_LABEL};
+use keelmq_protocol::limits::{MAX_CHANNEL_NAME, MAX_LABEL, MAX_USER};
 use keelmq_protocol::{Quoted, check_name};
 
 use super::command::{ChannelOrder, Command, Errand};
 use super::query::query;
 use super::script::MAX_STATEMENT;
 use super::vocabulary::{
-    OPTIONS_WITH_VALUES, SUBJECTS, Subject, UNAVAILABLE_CHANNEL_TYPES, UNAVAILABLE_SUBJECTS,
-    UNAVAILABLE_VERBS, VERBS, Verb, is_listed, look_up,
+    OPTIONS_WITH_VALUES, SUBJECTS, Subject, Table, UNAVAILABLE_SUBJECTS, UNAVAILABLE_VERBS, VERBS, Verb,
+    is_listed, look_up,
 };
 use super::words::{Fault, Word, words};
-use super::{Report, Statement};
+use super::{Report, Statement, access};
 use crate::engine::{Definition, Existing, Resolution, Stop};
 use crate::objects::{Attribute, Attributes, Kind, Namespace, Type};
 
@@ -31,6 +31,8 @@ pub fn parse(statement: &Statement) -> Result<Command, Box<Report>> {
     parsed.map_err(|fault| Box::new(Report::syntax_error(statement, fault)))
 }
 
+const YES_NO: &[(&str, bool)] = &[("YES", true), ("NO", false)];
+
 /// The options of one command.
 pub(super) struct Options<'a>(Vec<&'a Word>);
 
@@ -44,7 +46,7 @@ impl Options<'_> {
     }
 
     /// The meaning of an option's value, if the option is there.
-    fn choice<T: Copy>(&self, keyword: &str, choices: &[(&'static str, T)]) -> Result<Option<T>, Fault> {
+    pub fn choice<T: Copy>(&self, keyword: &str, choices: &[(&'static str, T)]) -> Result<Option<T>, Fault> {
         let Some(value) = self.get(keyword).map(Word::value).transpose()? else { return Ok(None) };
         let chosen = choices
             .iter()
@@ -96,13 +98,32 @@ fn command(text: &str) -> Result<Command, Fault> {
     match (verb, others.first()) {
         (Verb::Define | Verb::Alter, _) => definition(verb, subject, name, second, &options, &others),
         (Verb::Display, _) => query(subject, &name, &options, &others).map(Command::Display),
+        (Verb::Set, _) if subject == Subject::Table(Table::Rules) => {
+            access::set_rule(name, second, &options, &others)
+        }
+        (Verb::Set | Verb::Delete, _) if subject == Subject::Table(Table::Authorities) => {
+            access::change_authority(verb, second, &others)
+        }
         (_, Some(extra)) => Err(Fault::unknown(
             &extra.keyword,
             "an option of this command",
             verb.options(subject).iter().copied(),
         )),
         (Verb::Delete, None) => {
-            Ok(Command::Delete { kinds: subject.kinds(), name, purge: options.has("PURGE") })
+            let types: Vec<_> = subject.kinds().into_iter().map(|kind| (kind.keyword(), kind)).collect();
+            let of_table = options
+                .choice("CHLTABLE", &[("QMGRTBL", None), ("CLNTTBL", Some(Kind::ClientConnection))])?
+                .flatten();
+            let kinds = options
+                .choice("CHLTYPE", &types)?
+                .or(of_table)
+                .map_or_else(|| subject.kinds(), |kind| vec![kind]);
+            Ok(Command::Delete {
+                kinds,
+                name,
+                purge: options.has("PURGE"),
+                may_be_missing: options.choice("IGNSTATE", YES_NO)?.unwrap_or(false),
+            })
         }
         (Verb::Clear, None) if subject == Subject::TopicString => {
             options.choice("CLTRTYPE", &[("RETAINED", ())])?;
@@ -124,13 +145,12 @@ fn definition(
     let kind = match subject {
         Subject::Object(kind) => kind,
         _ => {
-            let asked = options.get("CHLTYPE").map(Word::value).transpose()?;
-            if let Some(asked) = asked.filter(|asked| is_listed(UNAVAILABLE_CHANNEL_TYPES, &asked.text)) {
-                return Ok(Command::Unavailable(format!("CHLTYPE({})", asked.text)));
-            }
             let types: Vec<_> = subject.kinds().into_iter().map(|kind| (kind.keyword(), kind)).collect();
             let missing = || {
-                Fault::new(named.keyword.at, "A channel needs its CHLTYPE: SDR, RCVR, SVR, RQSTR or SVRCONN.")
+                Fault::new(
+                    named.keyword.at,
+                    "A channel needs its CHLTYPE: SDR, RCVR, SVR, RQSTR, SVRCONN or another.",
+                )
             };
             options.choice("CHLTYPE", &types)?.ok_or_else(missing)?
         }
@@ -161,7 +181,26 @@ fn control(
     named: &Word,
     options: &Options,
 ) -> Result<Command, Fault> {
+    options.choice("IGNSTATE", YES_NO)?;
     let order = match (verb, subject) {
+        (Verb::Dump, _) => return Ok(Command::Dump),
+        (Verb::Refresh, Subject::Security) => {
+            let keys = options.choice(
+                "TYPE",
+                &[("SSL", true), ("CONNAUTH", false), ("AUTHSERV", false), ("CLASSES", false)],
+            )?;
+            return Ok(Command::Errand(Errand::RefreshSecurity { keys: keys.unwrap_or(true) }));
+        }
+        (Verb::Refresh, _) => {
+            return Ok(Command::Nothing(
+                "REFRESH QMGR has no effect: there are no configuration events, and no proxy subscriptions.",
+            ));
+        }
+        (Verb::Start, Subject::Object(Kind::Service)) => return Ok(Command::StartService(name)),
+        (Verb::Stop, Subject::Object(Kind::Service)) => {
+            return Ok(Command::Nothing("The service is not running, since the broker starts none."));
+        }
+        (Verb::Stop, Subject::Table(_)) => return Ok(Command::StopConnection(name)),
         (Verb::Ping, Subject::Channel) => return Ok(Command::Errand(Errand::PingChannel(name))),
         (Verb::Ping, _) => return Ok(Command::Errand(Errand::PingQmgr)),
         (Verb::Start, Subject::Channel) => ChannelOrder::Start,
@@ -200,11 +239,36 @@ fn control(
 }
 
 fn name(word: &Word, subject: Subject, may_be_generic: bool) -> Result<String, Fault> {
-    if subject == Subject::Object(Kind::QueueManager) {
+    if subject == Subject::Security {
+        return Ok(String::new());
+    }
+    if matches!(
+        subject,
+        Subject::Object(Kind::QueueManager) | Subject::QmgrStatus | Subject::Table(Table::Authorities)
+    ) {
         return word.no_value().map(|()| String::new());
     }
     let value = word.value()?;
     let name = value.text.trim_end();
+    let is_user = |name: &str| {
+        (1..=MAX_USER).contains(&name.len())
+            && name.chars().all(|c| c.is_alphanumeric() || "._-@$".contains(c))
+    };
+    match subject {
+        Subject::Object(Kind::User) if is_user(name) || (may_be_generic && name.ends_with('*')) => {
+            return Ok(name.to_owned());
+        }
+        Subject::Object(Kind::User) => {
+            return Err(Fault::new(
+                value.at,
+                format!("A user's name has up to {MAX_USER} letters, digits and . _ - @ $."),
+            ));
+        }
+        Subject::Table(Table::Rules) => check_name(&name.replace('*', "A")).map_err(|why| {
+            Fault::new(value.at, format!("{} is no pattern for channels: {why}.", Quoted(name)))
+        })?,
+        _ => {}
+    }
     if matches!(subject.kinds()[..], [] | [Kind::Subscription]) {
         if name.is_empty()
             || name.contains(char::is_control)
@@ -259,7 +323,7 @@ pub(super) fn attribute(among: &[&'static Attribute], keyword: &str) -> Option<(
     find(keyword).map(|attribute| (attribute, false)).or_else(|| negated().map(|attribute| (attribute, true)))
 }
 
-fn attributes(kind: Kind, words: &[&Word], options: &[&'static str]) -> Result<Attributes, Fault> {
+pub(super) fn attributes(kind: Kind, words: &[&Word], options: &[&'static str]) -> Result<Attributes, Fault> {
     let mut attributes = Attributes::default();
     for word in words {
         let (attribute, negated) = attribute(&Subject::Object(kind).attributes(), &word.keyword.text)
@@ -284,9 +348,14 @@ fn attributes(kind: Kind, words: &[&Word], options: &[&'static str]) -> Result<A
         if attributes.get(attribute.name).is_some() {
             return Err(said_twice(word, attribute.name));
         }
+        let joined: String;
         let (at, text) = match attribute.values {
             Type::Flag if negated => word.no_value().map(|()| (word.keyword.at, "NO"))?,
             Type::Flag if word.values.is_none() => (word.keyword.at, "YES"),
+            Type::List(_) if let Some(items) = &word.values => {
+                joined = items.iter().map(|item| item.text.as_str()).collect::<Vec<_>>().join(",");
+                (items[0].at, joined.as_str())
+            }
             _ => word.value().map(|value| (value.at, value.text.as_str()))?,
         };
         attributes.set(attribute.name, attribute.parse(text).map_err(|why| Fault::new(at, why))?);

@@ -2,11 +2,11 @@
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
-use super::command::{Filter, Pattern, Query, Shown, Test, View};
-use super::parser::{Options, attribute};
-use super::vocabulary::{SUBJECTS, Subject, Verb, look_up};
+use super::command::{Filter, Match, Pattern, Query, Shown, Test, View};
+use super::parser::{Options, attribute, attributes};
+use super::vocabulary::{SUBJECTS, Subject, Table, Verb, look_up};
 use super::words::{Fault, Item, Word};
-use crate::objects::{Attribute, Role, Type};
+use crate::objects::{Attribute, Kind, Role, Type};
 
 const COMPARISONS: &[(&str, &[Ordering])] = &[
     ("LT", &[Less]),
@@ -29,6 +29,27 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
             )
         })
     };
+    let selecting = match subject {
+        Subject::Table(Table::Rules) => Some(Kind::Rule),
+        Subject::Table(Table::Authorities) => Some(Kind::Authority),
+        _ => None,
+    };
+    let (selectors, others): (Vec<&Word>, Vec<&Word>) =
+        others.iter().partition(|word| selecting.is_some() && word.values.is_some());
+    let selectors: Vec<&Word> = selectors
+        .into_iter()
+        .filter(|word| !word.is("TYPE") || word.value().is_ok_and(|value| value.text != "ALL"))
+        .collect();
+    let selected = selecting.map_or(Ok(Default::default()), |kind| attributes(kind, &selectors, &[]))?;
+    let matches = [
+        ("GENERIC", Match::Generic),
+        ("PROFILE", Match::Generic),
+        ("MEMBERSHIP", Match::Generic),
+        ("EXACT", Match::Exact),
+        ("ALL", Match::All),
+        ("RUNCHECK", Match::RunCheck),
+    ];
+    let matching = options.choice("MATCH", &matches)?.unwrap_or(Match::Generic);
     let mut named = others
         .iter()
         .map(|word| word.no_value().and(find(&word.keyword)).map(|found| found.name))
@@ -36,12 +57,13 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
     let given = ["TYPE", "CHLTYPE"]
         .into_iter()
         .filter_map(|keyword| options.get(keyword))
-        .filter(|word| word.values.is_some());
+        .filter(|word| word.values.is_some() && !matches!(subject, Subject::Table(_)));
     let mut types = given.map(Word::value).collect::<Result<Vec<_>, _>>()?;
     let mut condition = options.get("WHERE");
     if let Some([name, operator, value]) = condition.and_then(|word| word.values.as_deref())
         && ["TYPE", "CHLTYPE"].contains(&name.text.as_str())
         && operator.text == "EQ"
+        && !kinds.is_empty()
     {
         types.push(value);
         condition = None;
@@ -73,6 +95,7 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
     let pattern = if name.is_empty() { Pattern::Prefix(String::new()) } else { Pattern::new(name) };
     let view = match subject {
         Subject::QueueStatus
+        | Subject::QmgrStatus
         | Subject::ChannelStatus
         | Subject::ListenerStatus
         | Subject::SubscriptionStatus => View::Status,
@@ -82,7 +105,7 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
     let wants_all = options.has("ALL")
         || (named.is_empty() && !options.has("QMNAME") && (view != View::Definition || !name.ends_with('*')));
     let shown = match subject {
-        Subject::QueueStatus if wants_all => Shown::Only(
+        Subject::QueueStatus | Subject::QmgrStatus if wants_all => Shown::Only(
             known
                 .iter()
                 .filter(|attribute| matches!(attribute.role, Role::Status(_)))
@@ -96,11 +119,20 @@ pub fn query(subject: Subject, name: &str, options: &Options, others: &[&Word]) 
             Shown::Only(named)
         }
     };
-    Ok(Query { kinds, view, pattern, shown, filter })
+    Ok(Query { kinds, view, pattern, shown, filter, given: selected, matching })
 }
 
 fn filter(attribute: &'static Attribute, operator: &Item, value: &Item) -> Result<Filter, Fault> {
-    let is_text = matches!(attribute.values, Type::Text(_) | Type::QueueName | Type::Name | Type::Addresses);
+    let is_text = matches!(
+        attribute.values,
+        Type::Text(_)
+            | Type::QueueName
+            | Type::Name
+            | Type::Addresses
+            | Type::Address
+            | Type::Cipher
+            | Type::DistinguishedName
+    );
     let test = match (operator.text.as_str(), COMPARISONS.iter().find(|(name, _)| *name == operator.text)) {
         (_, Some((_, accepted))) => {
             Test::Compare(accepted, attribute.parse(&value.text).map_err(|why| Fault::new(value.at, why))?)
@@ -113,6 +145,9 @@ fn filter(attribute: &'static Attribute, operator: &Item, value: &Item) -> Resul
                 operator.at,
                 format!("{} is not text. Use EQ, NE, LT, GT, LE or GE.", attribute.name),
             ));
+        }
+        ("CT" | "EX" | "CTG" | "EXG", _) if matches!(attribute.values, Type::List(_)) => {
+            Test::Contains { pattern: Pattern::new(&value.text), negated: operator.text.starts_with("EX") }
         }
         ("CT" | "EX" | "CTG" | "EXG", _) => {
             return Err(Fault::new(

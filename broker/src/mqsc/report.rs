@@ -32,12 +32,22 @@ pub struct Report {
     pub reason: Option<Reason>,
     pub place: Option<Place>,
     pub notes: Vec<String>,
+    /// What is not built, or not safe.
+    pub warnings: Vec<String>,
     pub(super) rows: Vec<Row>,
 }
 
 impl Report {
     pub fn done(id: &'static str, message: impl Into<String>, notes: Vec<String>) -> Self {
-        Self { id: Some(id), message: message.into(), reason: None, place: None, notes, rows: Vec::new() }
+        Self {
+            id: Some(id).filter(|id| !id.is_empty()),
+            message: message.into(),
+            reason: None,
+            place: None,
+            notes,
+            warnings: Vec::new(),
+            rows: Vec::new(),
+        }
     }
 
     /// For a command that was checked and not run.
@@ -47,7 +57,7 @@ impl Report {
 
     /// For a command that runmqsc lacks.
     pub fn said(message: impl Into<String>) -> Self {
-        Self { id: None, ..Self::done("", message, Vec::new()) }
+        Self::done("", message, Vec::new())
     }
 
     pub fn refused(Refusal { reason, text, .. }: Refusal) -> Self {
@@ -57,10 +67,19 @@ impl Report {
             Reason::COMMAND_SYNTAX => Some("AMQ8405I"),
             _ => None,
         };
-        Self { id, message: text, reason: Some(reason), place: None, notes: Vec::new(), rows: Vec::new() }
+        Self {
+            id,
+            message: text,
+            reason: Some(reason),
+            place: None,
+            notes: Vec::new(),
+            warnings: Vec::new(),
+            rows: Vec::new(),
+        }
     }
 
     pub(super) fn syntax_error(statement: &Statement, fault: Fault) -> Self {
+        let statement = statement.masked();
         let (line, column, text) = statement.locate(fault.at);
         let place = Some(Place { line, column, text: text.to_owned() });
         Self { place, ..Self::refused(Refusal::new(Reason::COMMAND_SYNTAX, fault.text)) }
@@ -100,6 +119,9 @@ impl Report {
             (report["line"], report["column"]) = (json!(place.line), json!(place.column));
         }
         report["notes"] = json!(self.notes);
+        if !self.warnings.is_empty() {
+            report["warnings"] = json!(self.warnings);
+        }
         report["objects"] = self.rows.iter().map(object).collect();
         report
     }
@@ -133,6 +155,7 @@ impl std::fmt::Display for Report {
             writeln!(f, "{id}{}", self.message)?;
             write_columns(f, row)?;
         }
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "Warning: {warning}"))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))
     }
 }

@@ -3,6 +3,9 @@
 /// The longest statement with its continuation lines and comments, in bytes.
 pub const MAX_STATEMENT: usize = 32 << 10;
 
+pub const SECRET_KEYWORDS: [&str; 7] =
+    ["PASSWORD", "LDAPPWD", "KEYRPWD", "INITKEY", "SSLCRYP", "SSLKEYP", "PWDHASH"];
+
 /// One command's text.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Statement {
@@ -26,6 +29,30 @@ impl Statement {
             self.source[line_start..at].chars().count() + 1,
             self.source[line_start..].lines().next().unwrap_or(""),
         )
+    }
+
+    /// With a * for each byte of a password, so that it can be shown or logged. It need not be valid.
+    pub fn masked(&self) -> Self {
+        let (capitals, mut hidden) = (self.text.to_ascii_uppercase(), Vec::new());
+        for (at, keyword) in SECRET_KEYWORDS.iter().flat_map(|keyword| capitals.match_indices(keyword)) {
+            let after = &self.text[at + keyword.len()..];
+            let Some(value) = after.trim_start().strip_prefix('(') else { continue };
+            let (start, mut is_quoted) = (self.text.len() - value.len(), false);
+            let is_inside = |byte: &u8| {
+                is_quoted ^= *byte == b'\'';
+                is_quoted || *byte != b')'
+            };
+            hidden.extend((start..).take(value.bytes().take_while(is_inside).count()));
+        }
+        let (mut text, mut source) = (self.text.clone().into_bytes(), self.source.clone().into_bytes());
+        hidden.into_iter().for_each(|at| (text[at], source[self.origins[at]]) = (b'*', b'*'));
+        let [text, source] =
+            [text, source].map(|bytes| String::from_utf8(bytes).expect("whole characters are replaced"));
+        Self { text, source, ..self.clone() }
+    }
+
+    pub fn masked_text(&self) -> String {
+        self.masked().text
     }
 
     pub(super) fn is_too_long(&self) -> bool {

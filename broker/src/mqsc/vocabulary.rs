@@ -1,6 +1,6 @@
 //! The verbs and types of MQSC, and which go together.
 
-use crate::objects::{Attribute, CHSTATUS, Kind, LSSTATUS, Namespace, SBSTATUS, TPSTATUS, TRANSACTION};
+use crate::objects::{Attribute, CHSTATUS, CONN, Kind, LSSTATUS, Namespace, SBSTATUS, TPSTATUS, TRANSACTION};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
@@ -14,6 +14,9 @@ pub enum Verb {
     Ping,
     Reset,
     Resolve,
+    Set,
+    Refresh,
+    Dump,
 }
 
 /// What follows a verb.
@@ -27,6 +30,8 @@ pub enum Subject {
     ListenerStatus,
     SubscriptionStatus,
     TopicString,
+    Security,
+    QmgrStatus,
     Table(Table),
 }
 
@@ -35,6 +40,10 @@ pub enum Subject {
 pub enum Table {
     Transactions,
     Topics,
+    Rules,
+    Authorities,
+    Connections,
+    Services,
 }
 
 /// Each row: the keyword, its synonym or the keyword again, and its meaning.
@@ -49,6 +58,9 @@ pub const VERBS: &[(&str, &str, Verb)] = &[
     ("PING", "PING", Verb::Ping),
     ("RESET", "RESET", Verb::Reset),
     ("RESOLVE", "RESOLVE", Verb::Resolve),
+    ("SET", "SET", Verb::Set),
+    ("REFRESH", "REF", Verb::Refresh),
+    ("DUMP", "DUMP", Verb::Dump),
 ];
 
 pub const SUBJECTS: &[(&str, &str, Subject)] = &[
@@ -69,16 +81,27 @@ pub const SUBJECTS: &[(&str, &str, Subject)] = &[
     ("TPSTATUS", "TPS", Subject::Table(Table::Topics)),
     ("SUB", "SUB", Subject::Object(Kind::Subscription)),
     ("SBSTATUS", "SBSTATUS", Subject::SubscriptionStatus),
+    ("NAMELIST", "NL", Subject::Object(Kind::Namelist)),
+    ("SERVICE", "SERVICE", Subject::Object(Kind::Service)),
+    ("SVSTATUS", "SVSTATUS", Subject::Table(Table::Services)),
+    ("AUTHINFO", "AUTHINFO", Subject::Object(Kind::AuthInfo)),
+    ("USER", "USER", Subject::Object(Kind::User)),
+    ("CHLAUTH", "CHLAUTH", Subject::Table(Table::Rules)),
+    ("AUTHREC", "AUTHREC", Subject::Table(Table::Authorities)),
+    ("CONN", "CONN", Subject::Table(Table::Connections)),
+    ("SECURITY", "SEC", Subject::Security),
+    ("QMSTATUS", "QMSTATUS", Subject::QmgrStatus),
     ("TRANSACTION", "TRN", Subject::Table(Table::Transactions)),
 ];
 
-pub const UNAVAILABLE_VERBS: &str = "SET REFRESH SUSPEND RESUME PURGE";
-pub const UNAVAILABLE_SUBJECTS: &str = "NAMELIST NL PUBSUB SERVICE SVSTATUS \
-                                        AUTHINFO CHLAUTH AUTHREC CONN QMSTATUS CLUSQMGR";
-pub const UNAVAILABLE_CHANNEL_TYPES: &str = "CLNTCONN CLUSSDR CLUSRCVR MQTT AMQP";
+pub const UNAVAILABLE_VERBS: &str = "SUSPEND RESUME PURGE";
+pub const UNAVAILABLE_SUBJECTS: &str =
+    "PUBSUB CLUSQMGR CLUSTER QCLUSTER TCLUSTER COMMINFO POLICY ENTAUTH AUTHSERV APSTATUS LOG CMDSERV CHINIT";
 /// The options that take a value.
-pub const OPTIONS_WITH_VALUES: &[&str] =
-    &["LIKE", "WHERE", "TYPE", "CHLTYPE", "MODE", "STATUS", "SEQNUM", "ACTION", "CLTRTYPE", "SCOPE"];
+pub const OPTIONS_WITH_VALUES: &[&str] = &[
+    "LIKE", "WHERE", "TYPE", "CHLTYPE", "MODE", "STATUS", "SEQNUM", "ACTION", "CLTRTYPE", "SCOPE",
+    "IGNSTATE", "MATCH", "CHLTABLE", "OBJECT", "NAME", "AUTHREC", "INCLINT",
+];
 
 pub fn look_up<T: Copy>(table: &[(&str, &str, T)], word: &str) -> Option<T> {
     table.iter().find(|(keyword, synonym, _)| word == *keyword || word == *synonym).map(|row| row.2)
@@ -92,11 +115,17 @@ impl Verb {
     pub fn takes(self, subject: Subject) -> bool {
         match (self, subject) {
             (_, Subject::TopicString) => self == Self::Clear,
+            (Self::Refresh, _) => matches!(subject, Subject::Security | Subject::Object(Kind::QueueManager)),
+            (_, Subject::Security) => false,
+            (Self::Set, _) => matches!(subject, Subject::Table(Table::Rules | Table::Authorities)),
+            (Self::Dump, _) => subject == Subject::Object(Kind::QueueManager),
+            (Self::Delete, Subject::Table(Table::Authorities))
+            | (Self::Stop, Subject::Table(Table::Connections)) => true,
             (Self::Display, _) | (Self::Alter, Subject::Object(_)) => true,
             (Self::Clear, _) => subject == Subject::Object(Kind::LocalQueue),
             (_, Subject::Channel) | (Self::Resolve, Subject::Table(Table::Transactions)) => true,
             (Self::Define | Self::Delete, Subject::Object(kind)) => kind != Kind::QueueManager,
-            (Self::Start | Self::Stop, Subject::Object(Kind::Listener))
+            (Self::Start | Self::Stop, Subject::Object(Kind::Listener | Kind::Service))
             | (Self::Ping, Subject::Object(Kind::QueueManager)) => true,
             _ => false,
         }
@@ -109,12 +138,18 @@ impl Verb {
             (Self::Define, _) => &["LIKE", "REPLACE", "NOREPLACE", "FORCE"],
             (Self::Alter, Subject::Channel) => &["CHLTYPE"],
             (Self::Alter, _) => &["FORCE"],
-            (Self::Delete, Subject::Object(Kind::LocalQueue)) => &["PURGE", "NOPURGE"],
-            (Self::Stop, Subject::Channel) => &["MODE", "STATUS"],
+            (Self::Delete, Subject::Object(Kind::LocalQueue)) => &["PURGE", "NOPURGE", "IGNSTATE", "AUTHREC"],
+            (Self::Delete, Subject::Channel) => &["IGNSTATE", "CHLTABLE", "CHLTYPE"],
+            (Self::Delete, _) => &["IGNSTATE", "AUTHREC"],
+            (Self::Set, Subject::Table(Table::Rules)) => &["ACTION"],
+            (Self::Refresh, _) => &["TYPE", "OBJECT", "NAME", "INCLINT"],
+            (Self::Display, Subject::Table(Table::Rules | Table::Authorities)) => &["ALL", "WHERE", "MATCH"],
+            (Self::Stop, Subject::Channel) => &["MODE", "STATUS", "IGNSTATE"],
+            (Self::Start | Self::Stop, _) => &["IGNSTATE"],
             (Self::Clear, Subject::TopicString) => &["CLTRTYPE", "SCOPE"],
             (Self::Reset, _) => &["SEQNUM"],
             (Self::Resolve, _) => &["ACTION"],
-            (Self::Display, Subject::Object(Kind::QueueManager)) => &["ALL", "QMNAME"],
+            (Self::Display, Subject::Object(Kind::QueueManager) | Subject::QmgrStatus) => &["ALL", "QMNAME"],
             (Self::Display, Subject::Channel) => &["ALL", "WHERE", "TYPE", "CHLTYPE"],
             (Self::Display, Subject::ChannelStatus) => &["ALL", "WHERE", "CHLTYPE", "CURRENT", "SAVED"],
             (Self::Display, _) => &["ALL", "WHERE", "TYPE"],
@@ -128,11 +163,13 @@ impl Subject {
         match self {
             Self::Object(kind) => vec![kind],
             Self::AnyQueue => Namespace::Queue.kinds(),
-            Self::Channel | Self::ChannelStatus => Namespace::Channel.kinds(),
+            Self::Channel => Kind::ALL.into_iter().filter(|kind| kind.is_channel()).collect(),
+            Self::ChannelStatus => Namespace::Channel.kinds(),
+            Self::QmgrStatus => vec![Kind::QueueManager],
             Self::QueueStatus => vec![Kind::LocalQueue],
             Self::ListenerStatus => vec![Kind::Listener],
             Self::SubscriptionStatus => vec![Kind::Subscription],
-            Self::Table(_) | Self::TopicString => Vec::new(),
+            Self::Table(_) | Self::TopicString | Self::Security => Vec::new(),
         }
     }
 
@@ -141,6 +178,9 @@ impl Subject {
             Self::ChannelStatus => CHSTATUS.iter().collect(),
             Self::ListenerStatus => LSSTATUS.iter().collect(),
             Self::SubscriptionStatus => SBSTATUS.iter().collect(),
+            Self::Table(Table::Rules) => Kind::Rule.attributes().iter().collect(),
+            Self::Table(Table::Authorities) => Kind::Authority.attributes().iter().collect(),
+            Self::Table(Table::Connections) => CONN.iter().collect(),
             Self::Table(Table::Topics) => TPSTATUS.iter().collect(),
             Self::Table(Table::Transactions) => TRANSACTION.iter().collect(),
             _ => self.kinds().into_iter().flat_map(Kind::attributes).collect(),

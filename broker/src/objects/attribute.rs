@@ -3,8 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use keelmq_protocol::{Quoted, check_name};
+use keelmq_protocol::{DistinguishedName, Quoted, check_name, parse_addresses};
 use serde::{Deserialize, Serialize};
+
+use super::AddressPattern;
+use super::access_tables::CIPHERS;
 
 /// An attribute's value. The log stores this type, so a new variant goes last.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,7 +53,22 @@ pub enum Type {
     Name,
     /// Blank, or `host(port)` with commas between.
     Addresses,
+    /// A pattern for callers' addresses.
+    Address,
+    /// One of IBM's names for a cipher.
+    Cipher,
+    DistinguishedName,
+    /// Kept with commas between.
+    List(&'static Type),
+    /// A password that nothing here needs. Only the fact that one was given is kept.
+    Secret,
+    /// A password's hash. It is kept, and never shown.
+    Hash,
 }
+
+/// What stands in for a secret.
+pub const HIDDEN: &str = "********";
+const MAX_LIST: usize = 16 << 10;
 
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,6 +87,12 @@ impl fmt::Display for Type {
             Self::Text(max) => write!(f, "text of up to {max} characters"),
             Self::QueueName => f.write_str("a queue's name"),
             Self::Name => f.write_str("a name"),
+            Self::Address => f.write_str("an IP address, with * or a range such as 5-9 for any part"),
+            Self::Cipher => f.write_str("one of IBM's cipher names, such as ANY_TLS12_OR_HIGHER"),
+            Self::DistinguishedName => f.write_str("a distinguished name, such as 'CN=shop*,O=Example'"),
+            Self::List(item) => write!(f, "a list, each {item}"),
+            Self::Secret => f.write_str("a password, which is not kept"),
+            Self::Hash => f.write_str("an argon2 hash"),
             Self::Addresses => f.write_str("'host(port)', or several with commas between"),
         }
     }
@@ -98,6 +122,7 @@ pub enum Status {
     Damaged,
     Connections,
     Sessions,
+    Names,
     Version,
 }
 
@@ -105,14 +130,18 @@ pub enum Status {
 pub enum Role {
     /// An administrator sets it, and it works.
     Setting,
-    /// It is stored and shown. Setting it to anything but its default draws a note with its help.
+    /// It is stored and shown, and is harmless. Setting it draws a note.
     NoEffect,
+    /// It is stored and shown. Anything but its default asks for what is not built, and draws a warning.
+    Unbuilt,
+    /// The same, and its object then refuses to work.
+    Blocking,
     /// The broker sets it when it makes the object.
     Fixed,
     Status(Status),
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Attribute {
     pub name: &'static str,
     pub synonym: Option<&'static str>,
@@ -153,7 +182,11 @@ impl Attribute {
     }
 
     pub fn is_settable(&self) -> bool {
-        matches!(self.role, Role::Setting | Role::NoEffect)
+        !matches!(self.role, Role::Fixed | Role::Status(_))
+    }
+
+    pub fn is_secret(&self) -> bool {
+        matches!(self.values, Type::Secret | Type::Hash)
     }
 
     pub fn default_value(&self) -> Value {
@@ -185,7 +218,35 @@ impl Attribute {
             Type::Text(_) if text.chars().any(char::is_control) => Err(refuse("holds a control character")),
             Type::Text(max) if text.trim_end().chars().count() > max => Err(refuse("is longer")),
             Type::Text(_) => Ok(Value::Text(text.trim_end().to_owned())),
-            Type::QueueName | Type::Name | Type::Addresses if word.is_empty() => Ok(Value::Text(word)),
+            _ if word.is_empty() => Ok(Value::Text(word)),
+            Type::Secret => Ok(Value::Text(HIDDEN.to_owned())),
+            Type::Hash if text.starts_with("$argon2") && text.len() <= 256 => {
+                Ok(Value::Text(text.to_owned()))
+            }
+            Type::Hash => {
+                Err(format!("{} takes {}. Set a password with `keelmq user passwd`.", self.name, self.values))
+            }
+            _ if text.contains(char::is_control) => Err(refuse("holds a control character")),
+            Type::Cipher if CIPHERS.split_whitespace().any(|name| name == word) => Ok(Value::Text(word)),
+            Type::Address if AddressPattern::parse(text.trim()).is_some() => {
+                Ok(Value::Text(text.trim().to_owned()))
+            }
+            Type::Cipher | Type::Address => Err(refuse("is not one")),
+            Type::DistinguishedName if text.len() > 1024 => Err(refuse("has more than 1024 bytes")),
+            Type::DistinguishedName => text
+                .parse::<DistinguishedName>()
+                .map(|_| Value::Text(text.trim().to_owned()))
+                .map_err(|why| refuse(&format!("is not one: {why}"))),
+            Type::List(_) if text.len() > MAX_LIST => {
+                Err(format!("{} takes up to {MAX_LIST} bytes.", self.name))
+            }
+            Type::List(item) => {
+                let items = text
+                    .split(',')
+                    .filter(|item| !item.trim().is_empty())
+                    .map(|text| Ok(Self { values: *item, ..*self }.parse(text.trim())?.to_string()));
+                items.collect::<Result<Vec<_>, String>>().map(|items| Value::Text(items.join(",")))
+            }
             Type::Addresses if parse_addresses(text).is_some() => Ok(Value::Text(text.trim().to_owned())),
             Type::Addresses => Err(refuse("is not that")),
             Type::QueueName | Type::Name => match check_name(text.trim_end()) {
@@ -194,24 +255,6 @@ impl Attribute {
             },
         }
     }
-}
-
-/// Reads a CONNAME into hosts and ports. It also takes `host:port`, and the port defaults to 1414.
-pub fn parse_addresses(text: &str) -> Option<Vec<(String, u16)>> {
-    const MAX_LENGTH: usize = 264;
-    let address = |text: &str| {
-        let (host, port) = match text.strip_suffix(')') {
-            Some(text) => text.split_once('(')?,
-            None if text.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok() => (text, "1414"),
-            None => text.rsplit_once(':').unwrap_or((text, "1414")),
-        };
-        let host = host.trim().trim_matches(['[', ']']);
-        let is_host =
-            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:%".contains(c));
-        Some((host.to_owned(), port.trim().parse().ok().filter(|port| is_host && *port != 0)?))
-    };
-    let is_short_line = text.len() <= MAX_LENGTH && !text.contains(char::is_control);
-    is_short_line.then(|| text.split(',').map(|part| address(part.trim())).collect())?
 }
 
 /// Reads `4096`, `64KB` or `4MiB`, in either case. Every unit is binary, as MAXMSGL(4MB) must be 4194304.
@@ -257,16 +300,6 @@ mod tests {
         for attribute in Kind::ALL.iter().flat_map(|kind| kind.attributes()) {
             assert!(attribute.parse(attribute.default).is_ok(), "{}", attribute.name);
         }
-    }
-
-    #[test]
-    fn a_conname_is_read_in_every_usual_spelling() {
-        let expected = [("a", 1414), ("b", 1), ("c", 2), ("::1", 3), ("::1", 4), ("::1", 1414)];
-        let parsed = parse_addresses("a, b (1),c:2,::1(3),[::1]:4,::1").unwrap();
-        assert_eq!(parsed, expected.map(|(host, port)| (host.to_owned(), port)));
-        assert!(
-            ["a(", "a(0)", "a(70000)", "a b", "(1)", "a,"].iter().all(|text| parse_addresses(text).is_none())
-        );
     }
 
     #[test]

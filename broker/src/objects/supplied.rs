@@ -28,21 +28,52 @@ const SUPPLIED: &[(Kind, &str, &str)] = &[
     (Kind::ModelQueue, "SYSTEM.DURABLE.MODEL.QUEUE", "DEFTYPE=PERMDYN MAXMSGL=100MB MAXDEPTH=999999999"),
     (Kind::ModelQueue, "SYSTEM.NDURABLE.MODEL.QUEUE", "MAXMSGL=100MB MAXDEPTH=1000000"),
     (Kind::ServerConnection, DEFAULT_CLIENT_CHANNEL, "MAXMSGL=100MB"),
+    (Kind::LocalQueue, "SYSTEM.CHANNEL.SYNCQ", ""),
+    (Kind::LocalQueue, "SYSTEM.CLUSTER.TRANSMIT.QUEUE", "USAGE=XMITQ"),
+    (Kind::LocalQueue, "SYSTEM.ADMIN.ACCOUNTING.QUEUE", ""),
+    (Kind::LocalQueue, "SYSTEM.ADMIN.COMMAND.EVENT", ""),
+    (Kind::LocalQueue, "SYSTEM.ADMIN.CONFIG.EVENT", ""),
+    (Kind::LocalQueue, "SYSTEM.ADMIN.STATISTICS.QUEUE", ""),
+    (Kind::LocalQueue, "SYSTEM.BROKER.ADMIN.STREAM", ""),
+    (Kind::LocalQueue, "SYSTEM.BROKER.DEFAULT.STREAM", ""),
+    (Kind::ModelQueue, "SYSTEM.JMS.TEMPQ.MODEL", ""),
+    (Kind::ModelQueue, "SYSTEM.MQEXPLORER.REPLY.MODEL", ""),
+    (Kind::ModelQueue, "SYSTEM.MQSC.REPLY.QUEUE", "DEFTYPE=PERMDYN"),
+    (Kind::Listener, "SYSTEM.LISTENER.TCP.1", ""),
+    (Kind::Namelist, "SYSTEM.QPUBSUB.QUEUE.NAMELIST", "NAMES=SYSTEM.BROKER.DEFAULT.STREAM,SYSTEM.BROKER.ADMIN.STREAM"),
+    (Kind::Namelist, "SYSTEM.QPUBSUB.SUBPOINT.NAMELIST", ""),
+    (Kind::Service, "SYSTEM.AMQP.SERVICE", ""),
+    (Kind::AuthInfo, "SYSTEM.DEFAULT.AUTHINFO.IDPWLDAP", "AUTHTYPE=IDPWLDAP"),
+    (Kind::AuthInfo, "SYSTEM.DEFAULT.AUTHINFO.CRLLDAP", "AUTHTYPE=CRLLDAP"),
+    (Kind::AuthInfo, "SYSTEM.DEFAULT.AUTHINFO.OCSP", "AUTHTYPE=OCSP"),
     (Kind::Topic, BASE_TOPIC, "PUB=ENABLED SUB=ENABLED DURSUB=YES DEFPRTY=0 DEFPSIST=NO PMSGDLV=ALLDUR NPMSGDLV=ALLAVAIL USEDLQ=YES \
         DEDUPINT=1h MDURMDL=SYSTEM.DURABLE.MODEL.QUEUE MNDURMDL=SYSTEM.NDURABLE.MODEL.QUEUE"),
 ];
 
+/// Only a new queue manager gets these, so that an administrator can remove them for good.
+pub const SUPPLIED_RULES: [(&str, &str, &str); 3] = [
+    ("SYSTEM.*", "ADDRESSMAP", "ADDRESS=* USERSRC=NOACCESS"),
+    ("SYSTEM.ADMIN.SVRCONN", "ADDRESSMAP", "ADDRESS=* USERSRC=CHANNEL CHCKCLNT=REQUIRED"),
+    ("*", "BLOCKUSER", "USERLIST=*MQADMIN"),
+];
+
+pub fn settings(kind: Kind, settings: &str) -> Attributes {
+    let mut attributes = Attributes::defaults(kind);
+    for (name, text) in settings.split_whitespace().filter_map(|setting| setting.split_once('=')) {
+        let attribute = kind.attribute(name).expect("every first start reads these tables");
+        attributes.set(attribute.name, attribute.parse(text).expect("every first start reads these tables"));
+    }
+    attributes
+}
+
 /// The queue manager comes first, and then the pattern of each type.
 pub fn supplied(qmgr: &str) -> impl Iterator<Item = (Kind, &str, Attributes)> {
-    let patterns = Kind::ALL.into_iter().filter_map(|kind| Some((kind, kind.default_object()?, "")));
-    [(Kind::QueueManager, qmgr, "")].into_iter().chain(patterns).chain(SUPPLIED.iter().copied()).map(
-        |(kind, name, settings)| {
-            let mut attributes = Attributes::defaults(kind);
-            for (name, text) in settings.split_whitespace().filter_map(|setting| setting.split_once('=')) {
-                let attribute = kind.attribute(name).expect("every start reads this table");
-                attributes.set(attribute.name, attribute.parse(text).expect("every start reads this table"));
-            }
-            (kind, name, attributes)
-        },
-    )
+    let patterns = Kind::ALL.into_iter().filter_map(|kind| {
+        Some((kind, kind.default_object()?, if kind == Kind::AuthInfo { "AUTHTYPE=IDPWOS" } else { "" }))
+    });
+    [(Kind::QueueManager, qmgr, "")]
+        .into_iter()
+        .chain(patterns)
+        .chain(SUPPLIED.iter().copied())
+        .map(|(kind, name, text)| (kind, name, settings(kind, text)))
 }

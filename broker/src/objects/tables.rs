@@ -74,7 +74,7 @@ mod queue {
     pub const TRIGMIN: Attribute = row("TRIGMIN", Number(0, 1000), "0", "With DEPTH, the fewest workers while any message is ready.");
     pub const TRIGMAX: Attribute = row("TRIGMAX", Number(1, 1000), "8", "With DEPTH, the most workers.");
     pub const TRIGHOLD: Attribute = row("TRIGHOLD", Time(1, WEEK), "1s", "No trigger is written for this long after a worker ends. It doubles, up to 64 times its length, while workers take nothing.");
-    pub const TRIGREARM: Attribute = row("TRIGREARM", Flag, "YES", "Without it, DEPTH fires once and then sets NOTRIGGER.");
+    pub const TRIGREARM: Attribute = row("TRIGREARM", Flag, "YES", "Without it, DEPTH starts one worker and then sets NOTRIGGER.");
     pub const TRIGDATA: Attribute = row("TRIGDATA", Text(64), "", "The worker gets it as KEELMQ_TRIGDATA. On a transmission queue it names the channel to start.");
     pub const INITQ: Attribute = row("INITQ", QueueName, "", "The local queue that takes the trigger messages.");
     pub const PROCESS: Attribute = row("PROCESS", Name, "", "The PROCESS that says what to run.");

@@ -66,6 +66,7 @@ pub const SUBSCRIPTION: &[Attribute] = &[
 pub const SBSTATUS: &[Attribute] = &[
     DURABLE, FILTER, DEST.role(Role::Fixed),
     Attribute::shown("NUMMSGS", Number(0, u64::MAX), "The copies made for it since the broker started."),
+    Attribute::shown("SKIPPED", Number(0, u64::MAX), "The publications that went on without it since the broker started, because it could not take them."),
     Attribute::shown("CURDEPTH", Number(0, u64::MAX), "The messages on its queue."),
     Attribute::shown("ACTIVE", YES_NO, "Whether a client has it open."),
 ];

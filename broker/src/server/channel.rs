@@ -13,7 +13,7 @@ use super::outbox::Outbox;
 use super::routes;
 use super::shared::{Mailbox, Shared};
 use super::wire::{LINGER, Socket, Wire};
-use crate::engine::{ConnectionId, Dial};
+use crate::engine::{ConnectionId, Dial, Peer};
 
 /// For each address of a CONNAME.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -22,17 +22,41 @@ const MAX_BATCH: usize = 512;
 /// More unsent frames than any window holds mean that the other end writes and does not read.
 const MAX_UNSENT: usize = 1 << 16;
 
+pub trait Line: Socket + Unpin {}
+
+impl<S: Socket + Unpin> Line for S {}
+
+async fn secure(
+    shared: &Shared,
+    host: &str,
+    stream: TcpStream,
+    tls: Option<&(String, String)>,
+) -> Result<Box<dyn Line>, Refusal> {
+    let Some((cipher, peer)) = tls else { return Ok(Box::new(stream)) };
+    let tls = super::tls::keys(shared).await?.client.cipher(cipher).peer_name(peer)?;
+    Ok(Box::new(tls.connect(host, stream).await?))
+}
+
 /// Connects to the first address that answers.
-pub async fn connect(addresses: &[(String, u16)]) -> Result<(TcpStream, String), Refusal> {
+pub async fn connect(
+    shared: &Shared,
+    addresses: &[(String, u16)],
+    tls: Option<&(String, String)>,
+) -> Result<(Box<dyn Line>, String), Refusal> {
     let mut failures = Vec::new();
     for (host, port) in addresses {
-        let connected =
-            tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), *port))).await;
-        match connected
-            .unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()))
-            .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+        let connecting = async {
+            let stream = TcpStream::connect((host.as_str(), *port)).await?;
+            stream.set_nodelay(true)?;
+            Ok(secure(shared, host, stream, tls).await)
+        };
+        match tokio::time::timeout(CONNECT_TIMEOUT, connecting)
+            .await
+            .unwrap_or_else(|_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut)))
         {
-            Ok(stream) => return Ok((stream, format!("{host}({port})"))),
+            Ok(secured) => {
+                return secured.map(|stream| (stream, format!("{host}({port})"))).map_err(Refusal::tamed);
+            }
             Err(error) => failures.push(format!("{host}({port}): {error}")),
         }
     }
@@ -43,8 +67,11 @@ pub async fn connect(addresses: &[(String, u16)]) -> Result<(TcpStream, String),
     Err(Refusal::new(Reason::HOST_NOT_AVAILABLE, text).tamed())
 }
 
-pub async fn dial(shared: Arc<Shared>, Dial { connection: id, addresses }: Dial, mailbox: Arc<Mailbox>) {
-    match shared.stop.run_until_cancelled(connect(&addresses)).await {
+pub async fn dial(shared: Arc<Shared>, Dial { connection: id, partner, user }: Dial, mailbox: Arc<Mailbox>) {
+    if !user.is_empty() {
+        super::door::look_up_groups(&shared, user).await;
+    }
+    match shared.stop.run_until_cancelled(connect(&shared, &partner.addresses, partner.tls.as_ref())).await {
         Some(Ok((stream, address))) => {
             shared.with_engine(|engine| engine.reached(id, address));
             return run(shared, id, mailbox, Wire::new(stream)).await;
@@ -60,14 +87,15 @@ pub async fn answer<S: Socket>(
     shared: Arc<Shared>,
     wire: Wire<S>,
     origin: String,
+    peer: Peer,
     channel: &str,
     qmgr: &str,
     intent: Intent,
 ) {
     if intent == Intent::Probe {
-        return routes::answer_probe(&shared, wire, channel).await;
+        return routes::answer_probe(&shared, wire, channel, &peer).await;
     }
-    let last = match shared.admit(|engine| engine.answer_call(channel, qmgr, intent, origin.clone())) {
+    let last = match shared.admit(|engine| engine.answer_call(channel, qmgr, intent, origin.clone(), peer)) {
         Ok(Some((id, mailbox))) => return run(shared, id, mailbox, wire).await,
         Ok(None) => ChannelFrame::Goodbye {},
         Err(refusal) => {

@@ -42,14 +42,23 @@ async fn serve(shared: &Arc<Shared>, command: Outgoing) {
         // A report or a reply is no command, and answering it could start an endless exchange.
         Origin::Broker => return,
         // Another broker's word for who sent it carries no authority here.
-        Origin::Channel => Peer { user: "".into(), administers: false },
-        origin => Peer { user: Arc::clone(&envelope.user), administers: origin == Origin::Administrator },
+        Origin::Channel => Peer::default(),
+        origin => Peer::named(&envelope.user, origin == Origin::Administrator),
     };
     let wants_json =
         envelope.properties.get("format").is_some_and(|format| format.eq_ignore_ascii_case("json"));
     let (format, content_type) =
         if wants_json { (OutputFormat::Json, JSON) } else { (OutputFormat::Text, "text/plain") };
-    let (outcome, body) = match commands::run(shared, &peer, script, format, 1).await {
+    if !peer.administers && !peer.user.is_empty() {
+        super::door::look_up_groups(shared, peer.user.to_string()).await;
+    }
+    let ran =
+        match envelope.origin {
+            Origin::Channel => Err(shared
+                .with_engine(|engine| engine.deny("A command came through a channel, and so has no user."))),
+            _ => commands::run(shared, &peer, script, format, 1).await,
+        };
+    let (outcome, body) = match ran {
         Ok((Response::Output { outcome }, body)) => (outcome, body),
         Ok(_) => unreachable!("a script has output"),
         Err(refusal) => (Outcome::Failed, Report::refused(refusal).render(format).into()),
@@ -60,7 +69,7 @@ async fn serve(shared: &Arc<Shared>, command: Outgoing) {
         properties: [("outcome".into(), outcome.into())].into(),
         ..Descriptor::default()
     };
-    shared.with_engine(|engine| engine.answer_command(&envelope, taken, answer, body));
+    shared.with_engine(|engine| engine.answer_command(&peer, &envelope, taken, answer, body));
 }
 
 /// The script is None if it is too long.

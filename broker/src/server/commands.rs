@@ -6,10 +6,11 @@ use std::time::Instant;
 use bytes::Bytes;
 use keelmq_protocol::limits::{MAX_BODY, MAX_SCRIPT};
 use keelmq_protocol::{Outcome, OutputFormat, Reason, Refusal, Response};
+use tokio::sync::Notify;
 
 use super::shared::Shared;
-use super::{listeners, routes};
-use crate::engine::Peer;
+use super::{door, listeners, routes, tls};
+use crate::engine::{Level, Peer};
 use crate::mqsc::{self, Command, Errand, Report};
 
 /// Once a script has printed this much, its remaining commands are not run.
@@ -24,12 +25,13 @@ pub async fn run(
     first_line: u32,
 ) -> Result<(Response, Bytes), Refusal> {
     if !peer.administers {
-        let who =
-            if peer.user.is_empty() { "A client on TCP".to_owned() } else { format!("User {}", peer.user) };
-        let text = format!(
-            "{who} may not run MQSC. Connect with --server unix:DATA/keelmq.sock, as root or as the broker's user."
-        );
-        return Err(Refusal::new(Reason::NOT_AUTHORIZED, text));
+        shared.with_engine(|engine| {
+            if engine.qmgr().rules.enforces_rights {
+                Ok(())
+            } else {
+                engine.require_administrator(peer, "run MQSC")
+            }
+        })?;
     }
     let too_long = || {
         Refusal::new(
@@ -50,7 +52,7 @@ pub async fn run(
                 "Nothing was run from line {}: send the rest in another request.",
                 statement.first_line
             )),
-            Ok(command) => carry_out(shared, &command).await,
+            Ok(command) => carry_out(shared, peer, &command, &statement.masked_text()).await,
             Err(report) => *report,
         };
         let mut text = report.render(format);
@@ -68,9 +70,44 @@ pub async fn run(
     Ok((Response::Output { outcome }, output.into()))
 }
 
-pub async fn carry_out(shared: &Arc<Shared>, command: &Command) -> Report {
-    let done = match shared.with_engine(|engine| mqsc::execute(engine, command)) {
+/// `text` is for the audit log.
+pub async fn carry_out(shared: &Arc<Shared>, peer: &Peer, command: &Command, text: &str) -> Report {
+    let report = run_or_send_errand(shared, peer, command).await;
+    if report.reason.is_none() && command.changes_something() {
+        shared.with_engine(|engine| {
+            engine.audit(Level::Change, format!("By {peer}: {}", text.replace(char::is_control, " ")))
+        });
+    }
+    report
+}
+
+pub async fn reload_when_told(shared: Arc<Shared>, told: Arc<Notify>) {
+    loop {
+        told.notified().await;
+        match refresh_security(&shared, true).await {
+            Ok(note) => tracing::info!("Security is refreshed. {}", note.unwrap_or_default()),
+            Err(why) => tracing::error!("{why}"),
+        }
+    }
+}
+
+/// Returns a note.
+async fn refresh_security(shared: &Shared, keys: bool) -> Result<Option<String>, Refusal> {
+    for user in shared.with_engine(|engine| engine.users_with_os_groups()) {
+        door::look_up_groups(shared, user).await;
+    }
+    if keys { tls::refresh(shared).await } else { Ok(None) }
+}
+
+async fn run_or_send_errand(shared: &Arc<Shared>, peer: &Peer, command: &Command) -> Report {
+    let done = match shared.with_engine(|engine| mqsc::execute(engine, peer, command)) {
         Ok(report) => return report,
+        Err(Errand::RefreshSecurity { keys }) => {
+            let refreshed = refresh_security(shared, *keys).await;
+            return refreshed.map_or_else(Report::refused, |note| {
+                Report::done("AMQ8560I", "Security is refreshed.", Vec::from_iter(note))
+            });
+        }
         Err(Errand::StartListener(name)) => listeners::start(shared, name)
             .await
             .map(|state| ("AMQ8021I", format!("Listener {name} is {state}."))),

@@ -78,7 +78,7 @@ pub async fn serve<S: Socket>(shared: Arc<Shared>, wire: Wire<S>, origin: &str, 
     });
     let (id, mailbox) = match admitted {
         Ok(admitted) => admitted.expect("a client that is not refused has a connection"),
-        Err(refusal) => return greeting::refuse(wire, origin, refusal).await,
+        Err(refusal) => return greeting::turn_away(&shared, wire, origin, refusal).await,
     };
 
     let name = format!("{} from {origin}", Quoted(&hello.application));

@@ -5,29 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use keelmq_client::tls::{Flushing, secured};
 use keelmq_protocol::encoding::Malformed;
 use keelmq_protocol::limits::MAX_GREETING;
 use keelmq_protocol::{
     ChannelFrame, DecodeError, Frame, MAGIC, Outbound, Piece, Quoted, Reason, Refusal, Request, Response,
     VERSION,
 };
+use tokio::io::AsyncReadExt;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsAcceptor;
 
 use super::connection::Hello;
 use super::shared::Shared;
 use super::wire::{Socket, Wire};
-use super::{channel, connection};
-use crate::engine::Peer;
+use super::{channel, connection, door, tls};
+use crate::engine::Caller;
 
 const DEADLINE: Duration = Duration::from_secs(10);
-const MAX_CONNECTIONS: usize = 10_000;
-
-/// What the listener knows of a new connection.
-pub struct Caller {
-    /// For the broker's own log.
-    pub origin: String,
-    /// Who it is if it is a client, or why no client is admitted from there.
-    pub client: Result<Peer, Refusal>,
-}
+/// A TLS record begins so. A frame that did would be far over the limit.
+const TLS_START: [[u8; 3]; 3] = [[0x16, 3, 1], [0x16, 3, 2], [0x16, 3, 3]];
 
 enum First {
     Client(Request),
@@ -59,28 +56,84 @@ impl Frame for First {
     }
 }
 
-pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, Caller { origin, client }: Caller) {
-    let mut wire = Wire::new(socket);
+pub async fn serve<S: Socket + Unpin>(
+    shared: Arc<Shared>,
+    mut socket: S,
+    origin: String,
+    mut caller: Caller,
+) {
+    let _seat = match door::take_seat(&shared, &caller) {
+        Ok(seat) => seat,
+        Err(refusal) => {
+            shared.with_engine(|engine| {
+                engine.deny(format_args!("{origin} is not admitted. {}", refusal.text))
+            });
+            if let Ok(_farewell) = shared.door.farewells.try_acquire() {
+                refuse(Wire::new(socket), refusal).await;
+            }
+            return;
+        }
+    };
+    let (deadline, mut start) = (Instant::now() + DEADLINE, [0; 3]);
+    match shared.stop.run_until_cancelled(timeout_at(deadline, socket.read_exact(&mut start))).await {
+        Some(Ok(Ok(_))) => {}
+        Some(Err(_)) => {
+            return refuse(Wire::new(socket), foreign(format!("none came in {DEADLINE:?}"))).await;
+        }
+        // It left without a word, as a health check does.
+        _ => return,
+    }
+    if !TLS_START.contains(&start) {
+        let mut wire = Wire::new(socket);
+        wire.input.bytes.extend_from_slice(&start);
+        return hear_first_frame(shared, wire, origin, caller, deadline).await;
+    }
+    let (reading, writing) = tokio::io::split(socket);
+    let handshake = async {
+        let acceptor = TlsAcceptor::from(tls::keys(&shared).await.map_err(|why| why.text)?.server);
+        acceptor
+            .accept(tokio::io::join(std::io::Cursor::new(start).chain(reading), writing))
+            .await
+            .map_err(|error| format!("{error}."))
+    };
+    match timeout_at(deadline, handshake).await.unwrap_or_else(|_| Err(format!("It took over {DEADLINE:?}.")))
+    {
+        Ok(stream) => {
+            caller.secured = Some(secured(stream.get_ref().1).into());
+            // Boxed, so that the task of a connection without TLS stays small.
+            Box::pin(hear_first_frame(shared, Wire::new(Flushing::new(stream)), origin, caller, deadline))
+                .await;
+        }
+        Err(why) => {
+            _ = shared.with_engine(|engine| {
+                engine.deny(format_args!("The TLS handshake with {origin} failed: {why}"))
+            })
+        }
+    }
+}
+
+async fn hear_first_frame<S: Socket>(
+    shared: Arc<Shared>,
+    mut wire: Wire<S>,
+    origin: String,
+    caller: Caller,
+    deadline: Instant,
+) {
     let Some(first) =
-        shared.stop.run_until_cancelled(tokio::time::timeout(DEADLINE, wire.next_frame(MAX_GREETING))).await
+        shared.stop.run_until_cancelled(timeout_at(deadline, wire.next_frame(MAX_GREETING))).await
     else {
         return;
     };
     let (number, first) = match first {
-        // It left without a word, as a health check does.
         Ok(Err(DecodeError::Io(_)) | Ok(None)) => return,
         Ok(Ok(Some(Piece::Whole { number, frame, .. }))) => (number, frame),
         Ok(Ok(Some(_))) => unreachable!("a frame within the limit comes whole"),
-        Ok(Err(error)) => return refuse(wire, &origin, foreign(error)).await,
-        Err(_) => return refuse(wire, &origin, foreign(format!("none came in {DEADLINE:?}"))).await,
-    };
-    let refusal = match first {
-        _ if shared.tasks.len() > MAX_CONNECTIONS => {
-            let text = format!(
-                "The broker has {MAX_CONNECTIONS} connections, which is its limit. Share one connection in each program."
-            );
-            Refusal::new(Reason::MAX_CONNS_LIMIT_REACHED, text)
+        Ok(Err(error)) => return turn_away(&shared, wire, &origin, foreign(error)).await,
+        Err(_) => {
+            return turn_away(&shared, wire, &origin, foreign(format!("none came in {DEADLINE:?}"))).await;
         }
+    };
+    match first {
         First::Client(Request::Hello {
             magic: MAGIC,
             min_version,
@@ -89,19 +142,31 @@ pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, Caller { origin, c
             application,
             channel,
             continuity,
-        }) => match check_version(&application, min_version, max_version).and(client) {
-            Ok(peer) => {
-                return connection::serve(
-                    shared,
-                    wire,
-                    &origin,
-                    peer,
-                    Hello { number, heartbeat_ms, application, channel, continuity },
+            login,
+        }) => {
+            let admitting = async {
+                check_version(&application, min_version, max_version)?;
+                door::admit(
+                    &shared,
+                    Caller { application: application.clone(), channel: channel.clone(), ..caller },
+                    login,
                 )
-                .await;
+                .await
+            };
+            match admitting.await {
+                Ok(peer) => {
+                    connection::serve(
+                        shared,
+                        wire,
+                        &origin,
+                        peer,
+                        Hello { number, heartbeat_ms, application, channel, continuity },
+                    )
+                    .await
+                }
+                Err(refusal) => turn_away(&shared, wire, &origin, refusal).await,
             }
-            Err(refusal) => refusal,
-        },
+        }
         First::Broker(ChannelFrame::Join {
             magic: MAGIC,
             min_version,
@@ -109,17 +174,42 @@ pub async fn serve<S: Socket>(shared: Arc<Shared>, socket: S, Caller { origin, c
             channel,
             qmgr,
             intent,
-        }) => match check_version(&qmgr, min_version, max_version) {
-            Ok(()) => return channel::answer(shared, wire, origin, &channel, &qmgr, intent).await,
-            Err(refusal) => refusal,
-        },
-        _ => foreign("something else came"),
-    };
-    refuse(wire, &origin, refusal).await;
+        }) => {
+            let admitting = async {
+                check_version(&qmgr, min_version, max_version)?;
+                // Rules, TLS and MCAUSER all belong to TCP.
+                caller
+                    .address
+                    .ok_or_else(|| Refusal::new(Reason::NOT_AUTHORIZED, "A channel must come over TCP."))?;
+                door::admit(
+                    &shared,
+                    Caller { channel: Some(channel.clone()), qmgr: Some(qmgr.clone()), ..caller },
+                    None,
+                )
+                .await
+            };
+            match admitting.await {
+                Ok(peer) => channel::answer(shared, wire, origin, peer, &channel, &qmgr, intent).await,
+                Err(refusal) => {
+                    let mut last = Outbound::default();
+                    last.push(0, &ChannelFrame::Refused { refusal }, Bytes::new());
+                    wire.close(last).await;
+                }
+            }
+        }
+        _ => turn_away(&shared, wire, &origin, foreign("something else came")).await,
+    }
 }
 
-pub async fn refuse<S: Socket>(wire: Wire<S>, origin: &str, refusal: Refusal) {
-    tracing::warn!("Refused {origin}: {refusal}");
+/// Logs a refusal that is not in the audit log yet.
+pub async fn turn_away<S: Socket>(shared: &Shared, wire: Wire<S>, origin: &str, refusal: Refusal) {
+    if refusal.reason != Reason::NOT_AUTHORIZED {
+        shared.with_engine(|engine| engine.deny(format_args!("Refused {origin}: {refusal}")));
+    }
+    refuse(wire, refusal).await;
+}
+
+async fn refuse<S: Socket>(wire: Wire<S>, refusal: Refusal) {
     let mut last = Outbound::default();
     last.push(0, &Response::Refused { refusal }, Bytes::new());
     wire.close(last).await;

@@ -12,9 +12,9 @@ use keelmq_protocol::{Reason, Refusal};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio::task::JoinHandle;
 
-use super::greeting::{self, Caller};
+use super::greeting;
 use super::shared::Shared;
-use crate::engine::Peer;
+use crate::engine::Caller;
 use crate::journal::Id;
 use crate::objects::Kind;
 
@@ -50,7 +50,6 @@ impl OwnListeners {
         rustix::net::listen(&tcp, BACKLOG as i32)?;
         // A LISTENER may share this port. Set only after the bind, this lets no second broker in.
         rustix::net::sockopt::set_socket_reuseport(&tcp, true)?;
-        warn_if_exposed(tcp.local_addr()?);
         _ = std::fs::remove_file(&socket);
         let unix = std::os::unix::net::UnixListener::bind(&socket).with_context(|| {
             format!(
@@ -142,7 +141,6 @@ pub async fn start(shared: &Arc<Shared>, name: &str) -> Result<String, Refusal> 
     shared.with_engine(|engine| {
         engine.find_as(Kind::Listener, name).map(drop).map(|()| engine.set_listening(id, Some(address)))
     })?;
-    warn_if_exposed(address);
     running.insert(id, tokio::spawn(accept_tcp(Arc::clone(shared), listener)));
     Ok(format!("listening on {address}"))
 }
@@ -158,14 +156,6 @@ pub async fn stop(shared: &Shared, name: &str) -> Result<(), Refusal> {
     }
     shared.with_engine(|engine| engine.set_listening(id, None));
     Ok(())
-}
-
-fn warn_if_exposed(address: SocketAddr) {
-    if !address.ip().is_loopback() {
-        tracing::warn!(
-            "Any host that reaches {address} can use this broker's channels, with no password or encryption. Clients must be on loopback."
-        );
-    }
 }
 
 async fn pause_after(error: std::io::Error) {
@@ -185,17 +175,8 @@ async fn accept_tcp(shared: Arc<Shared>, listener: TcpListener) {
 async fn serve_tcp(shared: Arc<Shared>, stream: TcpStream, from: SocketAddr) {
     // A connection that cannot take the option is already broken, and its first read says so.
     _ = stream.set_nodelay(true);
-    let client = match from.ip().to_canonical().is_loopback() {
-        true => Ok(Peer { user: "".into(), administers: false }),
-        false => Err(Refusal::new(
-            Reason::NOT_AUTHORIZED,
-            format!(
-                "The broker admits clients from loopback only, and this one is at {}. Run it on the broker's host.",
-                from.ip()
-            ),
-        )),
-    };
-    greeting::serve(shared, stream, Caller { origin: from.to_string(), client }).await;
+    let caller = Caller { address: Some(from.ip().to_canonical()), ..Caller::default() };
+    greeting::serve(shared, stream, from.to_string(), caller).await;
 }
 
 async fn serve_unix(shared: Arc<Shared>, stream: UnixStream) {
@@ -204,7 +185,9 @@ async fn serve_unix(shared: Arc<Shared>, stream: UnixStream) {
     let name = tokio::task::spawn_blocking(move || uzers::get_user_by_uid(uid)).await.ok().flatten();
     let user = name.map_or_else(|| uid.to_string(), |user| user.name().to_string_lossy().into_owned());
     let origin = format!("user {user} on the socket");
-    let peer =
-        Peer { user: user.into(), administers: uid == 0 || uid == rustix::process::geteuid().as_raw() };
-    greeting::serve(shared, stream, Caller { origin, client: Ok(peer) }).await;
+    let caller = Caller {
+        os_user: Some((user, uid == 0 || uid == rustix::process::geteuid().as_raw())),
+        ..Caller::default()
+    };
+    greeting::serve(shared, stream, origin, caller).await;
 }

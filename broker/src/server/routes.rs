@@ -15,7 +15,7 @@ use tokio::sync::{Semaphore, oneshot};
 use super::channel;
 use super::shared::Shared;
 use super::wire::{Socket, Wire};
-use crate::engine::{ConnectionId, Onward, Trace};
+use crate::engine::{ConnectionId, Onward, Peer, Trace};
 
 /// For the whole rest of a route. Each further broker has a little less, so the nearest to a fault reports it.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -82,10 +82,10 @@ pub async fn ask(
                 shared.with_engine(|engine| engine.say_aside(session, question));
                 answer.await.map_err(|_| unanswered("did not answer"))
             }
-            Onward::Call { addresses, join } => {
+            Onward::Call { partner, join } => {
                 let mut answer = Err(unanswered("has no address"));
-                for address in addresses.chunks(1) {
-                    answer = call(address, [&join, &question]).await;
+                for address in partner.addresses.chunks(1) {
+                    answer = call(shared, address, partner.tls.as_ref(), [&join, &question]).await;
                     if !answer.as_ref().is_err_and(|why| why.reason == Reason::HOST_NOT_AVAILABLE) {
                         break;
                     }
@@ -112,8 +112,14 @@ fn unanswered(why: &str) -> Refusal {
     Refusal::new(Reason::HOST_NOT_AVAILABLE, text)
 }
 
-async fn call(address: &[(String, u16)], frames: [&ChannelFrame; 2]) -> Result<Vec<RouteStep>, Refusal> {
-    let (mut wire, mut outbound) = (Wire::new(channel::connect(address).await?.0), Outbound::default());
+async fn call(
+    shared: &Shared,
+    address: &[(String, u16)],
+    tls: Option<&(String, String)>,
+    frames: [&ChannelFrame; 2],
+) -> Result<Vec<RouteStep>, Refusal> {
+    let (mut wire, mut outbound) =
+        (Wire::new(channel::connect(shared, address, tls).await?.0), Outbound::default());
     frames.into_iter().for_each(|frame| outbound.push(0, frame, Bytes::new()));
     wire.writing.write_all_buf(&mut outbound).await.map_err(|_| unanswered("hung up"))?;
     match wire.next_frame(MAX_FRAME).await {
@@ -126,21 +132,23 @@ async fn call(address: &[(String, u16)], frames: [&ChannelFrame; 2]) -> Result<V
 async fn follow(
     shared: &Shared,
     channel: &str,
+    peer: &Peer,
     address: Option<Address>,
     hops: u8,
 ) -> Result<Vec<RouteStep>, Refusal> {
-    let trace = shared.with_engine(|engine| engine.trace_for_channel(channel, address.as_ref(), hops))?;
+    let trace =
+        shared.with_engine(|engine| engine.trace_for_channel(channel, address.as_ref(), hops, peer))?;
     Ok(complete(shared, trace, hops.saturating_add(1)).await)
 }
 
-pub async fn answer_probe<S: Socket>(shared: &Shared, mut wire: Wire<S>, channel: &str) {
+pub async fn answer_probe<S: Socket>(shared: &Shared, mut wire: Wire<S>, channel: &str, peer: &Peer) {
     let Ok(Ok(Some(Piece::Whole { frame: ChannelFrame::Trace { id, address, hops }, .. }))) =
         tokio::time::timeout(PATIENCE, wire.next_frame(MAX_FRAME)).await
     else {
         return;
     };
     let answer = match shared.questions.room.try_acquire() {
-        Ok(_room) => follow(shared, channel, address, hops).await,
+        Ok(_room) => follow(shared, channel, peer, address, hops).await,
         Err(_) => Err(Refusal::new(
             Reason::LIMIT_REACHED,
             format!("{} is following {MAX_QUESTIONS} routes already. Ask again later.", shared.qmgr),
@@ -171,8 +179,10 @@ pub fn answer_on_session(
         return;
     };
     tokio::spawn(async move {
-        let Some(channel) = shared.with_engine(|engine| engine.channel_name_of(session)) else { return };
-        if let Ok(steps) = follow(&shared, &channel, address, hops).await {
+        let Some((channel, peer)) = shared.with_engine(|engine| engine.channel_and_peer_of(session)) else {
+            return;
+        };
+        if let Ok(steps) = follow(&shared, &channel, &peer, address, hops).await {
             shared.with_engine(|engine| engine.say_aside(session, ChannelFrame::Traced { id, steps }));
         }
         drop(room);

@@ -8,32 +8,36 @@ use keelmq_protocol::Reason;
 
 use super::shared::Shared;
 use super::{commands, listeners};
-use crate::engine::{Engine, Object};
+use crate::engine::{Engine, Object, Peer};
 use crate::mqsc::{self, Command};
 use crate::objects::{Kind, Namespace};
 
-/// Each command, with its file and line. One syntax error anywhere stops the start before anything runs.
-pub fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, Command)>> {
+/// Each command, with its file and line, and its text. One syntax error anywhere stops the start before anything runs.
+pub fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<(String, String, Command)>> {
     let mut commands = Vec::new();
     for path in paths {
         let script = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         for statement in mqsc::split(&String::from_utf8_lossy(&script), 1) {
             let command = mqsc::parse(&statement)
                 .map_err(|report| anyhow!("{}: {}", path.display(), report.to_string().trim_end()))?;
-            commands.push((format!("{}, line {}", path.display(), statement.first_line), command));
+            commands.push((
+                format!("{}, line {}", path.display(), statement.first_line),
+                statement.masked_text(),
+                command,
+            ));
         }
     }
     Ok(commands)
 }
 
 /// The scripts run at every start, so what an earlier start did is no error, and no message is ever discarded.
-pub async fn run(shared: &Arc<Shared>, commands: &[(String, Command)]) -> anyhow::Result<()> {
-    for (place, command) in commands {
+pub async fn run(shared: &Arc<Shared>, commands: &[(String, String, Command)]) -> anyhow::Result<()> {
+    for (place, text, command) in commands {
         if let Some(why) = shared.with_engine(|engine| danger(engine, command)) {
             tracing::warn!("{place} is skipped, because {why}. Run it with `keelmq mqsc` if you mean it.");
             continue;
         }
-        let report = commands::carry_out(shared, command).await;
+        let report = commands::carry_out(shared, &Peer::named("--mqsc", true), command, text).await;
         match (report.reason, command) {
             (None, _) => tracing::info!("{place}: {}", report.to_string().trim_end()),
             (Some(Reason::OBJECT_ALREADY_EXISTS), Command::Define { definition, .. }) => {
@@ -42,12 +46,17 @@ pub async fn run(shared: &Arc<Shared>, commands: &[(String, Command)]) -> anyhow
                     definition.name
                 );
             }
-            (Some(_), Command::Delete { .. } | Command::Display(_)) => {
+            (Some(_), Command::Delete { .. } | Command::DeleteAuthority(_) | Command::Display(_))
+            | (Some(Reason::OBJECT_ALREADY_EXISTS | Reason::UNKNOWN_OBJECT_NAME), Command::SetRule { .. }) => {
                 tracing::info!("{place}: {}", report.message)
             }
             (Some(_), _) => bail!("{place}: {}", report.to_string().trim_end()),
         }
     }
+    shared
+        .with_engine(|engine| engine.security_warnings())
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     let starts_with_broker = |engine: &mut Engine| -> Vec<String> {
         let automatic = engine
             .objects(Namespace::Listener, "")

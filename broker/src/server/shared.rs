@@ -16,10 +16,13 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::audit::AuditLog;
 use super::channel;
+use super::door::Door;
 use super::listeners::ListenerObjects;
 use super::routes::Questions;
-use crate::engine::{ConnectionId, Dial, Engine, Notice, Now, Output};
+use super::tls::KeyStore;
+use crate::engine::{ConnectionId, Dial, Engine, Level, Notice, Now, Output};
 
 /// Bounds the harm of a step of the wall clock, and how long a freed disk goes unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -52,6 +55,9 @@ pub struct Shared {
     keeper: Condvar,
     synced: Condvar,
     pub command_arrived: Notify,
+    audit: AuditLog,
+    pub door: Door,
+    pub keys: KeyStore,
     pub reader: Reader,
     pub stop: CancellationToken,
     /// The tasks of connections, which a stopping broker waits for.
@@ -63,7 +69,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(engine: Engine, reader: Reader, own_port: u16) -> Self {
+    pub fn new(engine: Engine, reader: Reader, own_port: u16, data: &std::path::Path) -> Self {
         let (qmgr, piece_length) = (engine.qmgr().name.clone(), engine.piece_length());
         let core = Core {
             engine,
@@ -82,6 +88,9 @@ impl Shared {
             keeper: Condvar::new(),
             synced: Condvar::new(),
             command_arrived: Notify::new(),
+            audit: AuditLog::new(data),
+            door: Door::default(),
+            keys: KeyStore::new(data),
             reader,
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -137,8 +146,15 @@ impl Shared {
             self.write_wanted.store(true, Ordering::Relaxed);
             self.writer.notify_one();
         }
-        for Notice { is_warning, text } in notices {
-            if is_warning { tracing::warn!("{text}") } else { tracing::info!("{text}") }
+        for Notice { level, text } in notices {
+            if matches!(level, Level::Info | Level::Change) {
+                tracing::info!("{text}")
+            } else {
+                tracing::warn!("{text}")
+            }
+            if matches!(level, Level::Change | Level::Refusal) {
+                self.audit.write(if level == Level::Change { "change" } else { "refusal" }, &text);
+            }
         }
         result
     }

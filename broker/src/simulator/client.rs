@@ -68,8 +68,7 @@ fn connect(
     continuity: Continuity,
 ) -> (ConnectionId, Ticket) {
     let ticket = Ticket { session: SessionId(random.u128(..).to_le_bytes()), secret: [1; 16] };
-    let (connection, ticket) =
-        engine.connect(Peer { user: "".into(), administers: false }, ticket, None, &continuity).unwrap();
+    let (connection, ticket) = engine.connect(Peer::default(), ticket, None, &continuity).unwrap();
     engine.welcome(Call { connection, number: 0 }, Response::Heartbeat {});
     (connection, ticket)
 }

@@ -108,7 +108,13 @@ impl World {
                 (None, Piece::Whole { frame: ChannelFrame::Join { channel, qmgr, intent, .. }, .. }) => {
                     end.session = self.nodes[side]
                         .engine
-                        .answer_call(&channel, &qmgr, intent, "the sender".into())
+                        .answer_call(
+                            &channel,
+                            &qmgr,
+                            intent,
+                            "the sender".into(),
+                            crate::engine::Peer::default(),
+                        )
                         .unwrap();
                 }
                 (None, other) => panic!("a call begins with {other:?}"),

@@ -30,7 +30,12 @@ impl Node {
         let mut node = Self::recover(name, FakeDisk::default(), random).unwrap();
         for statement in mqsc::split(script, 1) {
             let command = mqsc::parse(&statement).unwrap();
-            assert_eq!(mqsc::execute(&mut node.engine, &command).unwrap().reason, None);
+            assert_eq!(
+                mqsc::execute(&mut node.engine, &crate::engine::Peer::named("", true), &command)
+                    .unwrap()
+                    .reason,
+                None
+            );
         }
         let defined = node.engine.flush();
         while node.engine.synced_to() < defined {
@@ -111,7 +116,12 @@ impl Node {
         let [queue, initq] = ["FIRST", "I"].map(|name| self.engine.find(Namespace::Queue, name).unwrap());
         let (triggers, depth) = (self.engine.depth(initq), self.engine.depths(queue).ready);
         assert!(triggers <= 3, "{triggers} triggers are over the cap");
-        assert!(triggers >= (depth / 2).min(3) || self.engine.is_held_off(queue), "a backlog has no trigger");
+        assert!(
+            triggers >= (depth / 2).min(3)
+                || self.engine.is_held_off(queue)
+                || self.engine.next_tick().is_some_and(|due| due <= self.engine.now().uptime),
+            "a backlog has no trigger"
+        );
     }
 
     pub fn first_segment(&self) -> Option<String> {

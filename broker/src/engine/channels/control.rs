@@ -28,6 +28,7 @@ pub enum Resolution {
 impl Engine {
     pub fn start_channel(&mut self, name: &str) -> Result<(), Refusal> {
         let object = self.find(Namespace::Channel, name)?;
+        object.check_built()?;
         if object.kind.sends() || object.kind == Kind::Requester {
             check_complete(object)?;
         }

@@ -7,7 +7,7 @@ use keelmq_protocol::{ChannelFrame, Intent, MAGIC, Quoted, Reason, Refusal, VERS
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::{Actor, Line, Role};
-use crate::engine::{ConnectionId, Engine, Object};
+use crate::engine::{ConnectionId, Engine, Object, Peer};
 use crate::journal::{Id, Wish};
 use crate::objects::{Kind, Namespace, parse_addresses};
 
@@ -23,7 +23,24 @@ const STEADY: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct Dial {
     pub connection: ConnectionId,
+    pub partner: Partner,
+    /// Whose groups to look up first.
+    pub user: String,
+}
+
+/// Where the other end of a channel is, and what it must prove.
+#[derive(Debug)]
+pub struct Partner {
     pub addresses: Vec<(String, u16)>,
+    /// SSLCIPH and SSLPEER, if either asks for TLS.
+    pub tls: Option<(String, String)>,
+}
+
+impl Partner {
+    pub(super) fn of(channel: &Object, addresses: Vec<(String, u16)>) -> Self {
+        let [cipher, peer] = ["SSLCIPH", "SSLPEER"].map(|name| channel.attributes.text(name).to_owned());
+        Self { addresses, tls: (!cipher.is_empty() || !peer.is_empty()).then_some((cipher, peer)) }
+    }
 }
 
 /// When a started channel without a session calls.
@@ -80,11 +97,11 @@ impl Engine {
 
     /// Notes which of its addresses a call reached.
     pub fn reached(&mut self, id: ConnectionId, address: String) {
-        self.channels
-            .sessions
-            .get_mut(&id)
-            .into_iter()
-            .for_each(|session| session.line.address.clone_from(&address));
+        self.with_session(id, |engine, session| {
+            (session.line.address, session.line.peer) =
+                (address, engine.peer_of_called(&engine.state.catalog[session.line.channel]));
+            Ok(())
+        });
     }
 
     pub(super) fn advance_channel(&mut self, channel: Id) {
@@ -112,8 +129,13 @@ impl Engine {
             Ok(role) => {
                 let turn = self.run(link).dialling.duds % addresses.len();
                 addresses.rotate_left(turn);
-                let connection = self.begin_session(channel, true, conname, role);
-                self.channels.dials.push(Dial { connection, addresses });
+                let connection = self.begin_session(channel, None, conname, role);
+                let object = &self.state.catalog[channel];
+                self.channels.dials.push(Dial {
+                    connection,
+                    partner: Partner::of(object, addresses),
+                    user: object.attributes.text("MCAUSER").to_owned(),
+                });
             }
             Err(why) => {
                 self.note_error(link, &why);
@@ -131,6 +153,7 @@ impl Engine {
 
     fn role_of(&mut self, channel: Id) -> Result<Role, Refusal> {
         let object = &self.state.catalog[channel];
+        object.check_built()?;
         if object.kind.receives() {
             return Ok(Role::Receiver(Receiver::default()));
         }
@@ -213,6 +236,7 @@ impl Engine {
     pub(super) fn called_channel(&self, name: &str, intent: Intent) -> Result<&Object, Refusal> {
         let found =
             self.state.catalog.find(Namespace::Channel, name).filter(|_| !name.starts_with("SYSTEM."));
+        found.map_or(Ok(()), Object::check_built)?;
         let (fits, wanted): (fn(Kind) -> bool, _) = match intent {
             Intent::Send => (Kind::receives, "RCVR"),
             Intent::Receive => (Kind::sends, "SVR"),
@@ -241,6 +265,7 @@ impl Engine {
         caller: &str,
         intent: Intent,
         address: String,
+        peer: Peer,
     ) -> Result<Option<ConnectionId>, Refusal> {
         check_name(caller).map_err(|why| {
             Refusal::new(
@@ -259,7 +284,7 @@ impl Engine {
             return Ok(None);
         }
         let role = self.role_of(channel).inspect_err(|why| self.note_error(link, why))?;
-        Ok(Some(self.begin_session(channel, false, address, role)))
+        Ok(Some(self.begin_session(channel, Some(peer), address, role)))
     }
 
     pub(in crate::engine) fn check_not_stopped(&self, channel: &Object) -> Result<(), Refusal> {

@@ -14,10 +14,10 @@ use keelmq_protocol::{
 };
 
 use super::{Actor, Ending, Line, RECHECK, breach};
-use crate::engine::Engine;
 use crate::engine::admission::{Body, NewMessage};
 use crate::engine::dead_letters::Fate;
 use crate::engine::reports::Notification;
+use crate::engine::{Engine, Rights};
 use crate::journal::{Envelope, Header, Id, LinkState, Origin, Record, Transit};
 
 /// The most queue managers that send through one channel.
@@ -65,6 +65,8 @@ pub(super) struct Receiver {
     /// The message that it halted at.
     halted_at: Option<Box<Arrival>>,
     is_discarding: bool,
+    /// The last object that was denied, the epoch of the rights, and the refusal. Trying again logs nothing new.
+    denied: Option<(Id, u64, Refusal)>,
     /// The message that is using up MRRTY, and since when.
     retrying: Option<(MessageId, Duration)>,
     /// After a long body filled the disk by itself: the wait that follows, and when that ends.
@@ -234,7 +236,13 @@ impl Engine {
         }
     }
 
-    fn take_message(&mut self, line: &mut Line, receiver: &mut Receiver, arrival: Arrival, body: Body) {
+    fn take_message(&mut self, line: &mut Line, receiver: &mut Receiver, mut arrival: Arrival, body: Body) {
+        let Descriptor { reply_to, reports, .. } = &mut arrival.descriptor;
+        if reports.any()
+            && reply_to.iter().any(|address| self.authorise_address(&line.peer, address).is_err())
+        {
+            *reports = Default::default();
+        }
         (receiver.halted_at, line.obstacle) = (None, None);
         let verdict = self.verdict(line, receiver, &arrival);
         if let (Verdict::Halt(_) | Verdict::Drop(_), Body::Chunked { id, .. }) = (&verdict, &body) {
@@ -317,7 +325,7 @@ impl Engine {
                 refusal: Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text),
             });
         }
-        let (why, target) = match self.try_to_place(line, arrival) {
+        let (why, target) = match self.try_to_place(line, receiver, arrival) {
             Ok(store) => return store,
             Err(failure) => failure,
         };
@@ -358,8 +366,24 @@ impl Engine {
     }
 
     /// The error has the queue that refused, if the name led to one.
-    fn try_to_place(&self, line: &Line, arrival: &Arrival) -> Result<Verdict, (Refusal, Option<Id>)> {
-        let route = self.resolve(&arrival.destination, false).map_err(|why| (why, None))?;
+    fn try_to_place(
+        &mut self,
+        line: &Line,
+        receiver: &mut Receiver,
+        arrival: &Arrival,
+    ) -> Result<Verdict, (Refusal, Option<Id>)> {
+        let route = self.resolve(&arrival.destination).map_err(|why| (why, None))?;
+        if !self.may_use(&line.peer, &route, Rights::PUT) {
+            receiver.denied.take_if(|(named, epoch, _)| (*named, *epoch) != (route.named, self.access.epoch));
+            let denial = || {
+                (
+                    route.named,
+                    self.access.epoch,
+                    self.authorise_route(&line.peer, &route, Rights::PUT).expect_err("it may not"),
+                )
+            };
+            return Err((receiver.denied.get_or_insert_with(denial).2.clone(), None));
+        }
         if route.onward.is_some() {
             self.check_hops(arrival.hops).map_err(|why| (why, None))?;
         }

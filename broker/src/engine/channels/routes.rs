@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use keelmq_protocol::{Address, ChannelFrame, Intent, Reason, Refusal, RouteStep};
 
-use crate::engine::{ConnectionId, Engine, Object, Output};
+use super::Partner;
+use crate::engine::{ConnectionId, Engine, Object, Output, Peer, Rights};
 use crate::journal::{Id, Wish};
 use crate::objects::{Kind, Namespace, parse_addresses};
 
@@ -22,7 +23,7 @@ pub struct Trace {
 #[derive(Debug)]
 pub enum Onward {
     /// On a connection of its own, so that a stopped channel answers too.
-    Call { addresses: Vec<(String, u16)>, join: Box<ChannelFrame> },
+    Call { partner: Partner, join: Box<ChannelFrame> },
     /// Over the channel's session, because only the other end can call.
     Session(ConnectionId),
 }
@@ -32,7 +33,7 @@ impl Engine {
     pub fn trace_for_client(&self, connection: ConnectionId, address: &Address) -> Trace {
         let client = &self.connections[&connection];
         let entry = client.channel.and_then(|channel| self.state.catalog.get(channel));
-        self.trace(entry, Some(address), 0, client.peer.administers)
+        self.trace(entry, Some(address), 0, &client.peer)
     }
 
     /// The route of a message that has come through this channel, after `hops` others.
@@ -41,10 +42,11 @@ impl Engine {
         name: &str,
         address: Option<&Address>,
         hops: u8,
+        peer: &Peer,
     ) -> Result<Trace, Refusal> {
         let channel =
             self.called_channel(name, if address.is_some() { Intent::Send } else { Intent::Probe })?;
-        Ok(self.trace(Some(channel), address, hops.saturating_add(1), false))
+        Ok(self.trace(Some(channel), address, hops.saturating_add(1), peer))
     }
 
     /// For PING.
@@ -60,20 +62,15 @@ impl Engine {
             .for_each(|after| self.gate.send(after, session, Output::Channel(Box::new(frame.clone()))));
     }
 
-    pub fn channel_name_of(&self, session: ConnectionId) -> Option<String> {
-        Some(self.state.catalog[self.channels.sessions.get(&session)?.line.channel].name.clone())
+    pub fn channel_and_peer_of(&self, session: ConnectionId) -> Option<(String, Peer)> {
+        let line = &self.channels.sessions.get(&session)?.line;
+        Some((self.state.catalog[line.channel].name.clone(), line.peer.clone()))
     }
 
-    fn trace(
-        &self,
-        entry: Option<&Object>,
-        address: Option<&Address>,
-        crossed: u8,
-        administers: bool,
-    ) -> Trace {
+    fn trace(&self, entry: Option<&Object>, address: Option<&Address>, crossed: u8, peer: &Peer) -> Trace {
         let mut steps: Vec<RouteStep> =
             entry.into_iter().chain([self.qmgr()]).map(|object| self.step(object)).collect();
-        let rest = address.map_or(Ok(None), |address| self.follow(address, crossed, administers, &mut steps));
+        let rest = address.map_or(Ok(None), |address| self.follow(address, crossed, peer, &mut steps));
         let rest = rest.unwrap_or_else(|problem| {
             steps.last_mut().expect("the queue manager is a step").problem = Some(problem);
             None
@@ -85,10 +82,18 @@ impl Engine {
         &self,
         address: &Address,
         crossed: u8,
-        administers: bool,
+        peer: &Peer,
         steps: &mut Vec<RouteStep>,
     ) -> Result<Option<(Onward, Address)>, Refusal> {
-        let route = self.resolve(address, administers)?;
+        let route = self.resolve(address)?;
+        if !self.may_use(peer, &route, Rights::PUT | Rights::INQ) {
+            return Err(Refusal::new(
+                Reason::NOT_AUTHORIZED,
+                format!(
+                    "The user may not put to {address}. A real put would log the command that grants it."
+                ),
+            ));
+        }
         steps.extend(route.path.objects().map(|object| self.step(&self.state.catalog[object])));
         if route.topic.is_some() && crossed == 0 {
             return Ok(None);
@@ -123,7 +128,7 @@ impl Engine {
     fn onward_through(&self, channel: &Object) -> Result<Onward, Refusal> {
         if let Some(addresses) = parse_addresses(channel.attributes.text("CONNAME")) {
             return Ok(Onward::Call {
-                addresses,
+                partner: Partner::of(channel, addresses),
                 join: Box::new(self.join_frame(channel, Some(Intent::Probe))),
             });
         }

@@ -5,11 +5,12 @@ use std::ops::Bound::{Included, Unbounded};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use keelmq_protocol::{Reason, Refusal};
 use keelmq_storage::{Extent, Position};
 
 use super::Filters;
 use crate::journal::{Id, Record};
-use crate::objects::{Attributes, Kind, Namespace};
+use crate::objects::{Attribute, Attributes, Kind, Namespace, Role};
 
 #[derive(Debug)]
 pub struct Object {
@@ -29,10 +30,23 @@ impl Object {
 
     /// As it follows ALTER in MQSC.
     pub fn in_alter(&self) -> String {
-        match self.kind.namespace() {
-            Namespace::Channel => format!("{self} CHLTYPE({})", self.kind.keyword()),
-            _ => self.to_string(),
+        if self.kind.is_channel() {
+            format!("{self} CHLTYPE({})", self.kind.keyword())
+        } else {
+            self.to_string()
         }
+    }
+
+    pub fn check_built(&self) -> Result<(), Refusal> {
+        let text = match (self.kind.unbuilt(), self.rules.blocked_by) {
+            (Some(why), _) => format!("{} cannot run. {why}", self.in_alter()),
+            (_, Some(Attribute { name, help, default, .. })) => format!(
+                "{self} has {name}, which is not built. {help} To do without it, use ALTER {} {name}('{default:1}').",
+                self.in_alter()
+            ),
+            _ => return Ok(()),
+        };
+        Err(Refusal::new(Reason::FUNCTION_NOT_SUPPORTED, text))
     }
 
     pub fn to_record(&self) -> Record {
@@ -50,7 +64,7 @@ impl std::fmt::Display for Object {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.kind {
             Kind::QueueManager => f.write_str("QMGR"),
-            kind if kind.namespace() == Namespace::Channel => write!(f, "CHANNEL({})", in_mqsc(&self.name)),
+            kind if kind.is_channel() => write!(f, "CHANNEL({})", in_mqsc(&self.name)),
             kind => write!(f, "{}({})", kind.keyword(), in_mqsc(&self.name)),
         }
     }
@@ -91,6 +105,9 @@ pub struct Rules {
     pub shed_below: u8,
     pub exclusive: bool,
     pub triggers: bool,
+    pub enforces_rights: bool,
+    /// A setting that is not built, and without which the object must not work.
+    pub blocked_by: Option<&'static Attribute>,
     pub high_depth: u64,
     pub low_depth: u64,
 }
@@ -121,6 +138,8 @@ impl Rules {
             max_wait: Duration::from_millis(attributes.number("MAXWAIT")),
             shed_below: attributes.number("SHEDPRTY") as u8,
             exclusive: attributes.flag("EXCLUSIVE"),
+            enforces_rights: attributes.text("AUTHRECS") == "ENFORCED",
+            blocked_by: attributes.changed(kind, Role::Blocking).next(),
             triggers: attributes.flag("TRIGGER") && attributes.text("TRIGTYPE") != "NONE",
             high_depth: (attributes.number("MAXDEPTH") * attributes.number("QDEPTHHI")).div_ceil(100).max(1),
             low_depth: attributes.number("MAXDEPTH") * attributes.number("QDEPTHLO") / 100,

@@ -1,0 +1,124 @@
+//! Writes a queue manager's definitions as the MQSC that makes them again on a new one.
+//!
+//! Only what differs from the tables' defaults is written. So the patterns that DEFINE copies from come last.
+
+use crate::engine::{Engine, Object};
+use crate::objects::{Attribute, Attributes, BASE_TOPIC, Kind, Namespace, SUPPLIED_RULES, Type, Value};
+
+fn quoted(text: &str) -> String {
+    format!("'{}'", if text.is_empty() { " ".to_owned() } else { text.replace('\'', "''") })
+}
+
+fn setting(attribute: &Attribute, value: &Value) -> String {
+    match (attribute.values, value) {
+        (_, Value::Flag(on)) => format!("{}{}", if *on { "" } else { "NO" }, attribute.name),
+        (Type::List(_), Value::Text(list)) => {
+            format!("{}({})", attribute.name, list.split(',').map(quoted).collect::<Vec<_>>().join(","))
+        }
+        (Type::Choice(_), _) | (_, Value::Number(_) | Value::Time(_)) => {
+            format!("{}({value})", attribute.name)
+        }
+        (_, Value::Text(text)) => format!("{}({})", attribute.name, quoted(text)),
+    }
+}
+
+fn command(start: String, kind: Kind, values: &Attributes, is_wanted: impl Fn(&str) -> bool) -> String {
+    let differing = kind
+        .attributes()
+        .iter()
+        .filter(|attribute| attribute.is_settable() && !attribute.is_secret() && is_wanted(attribute.name));
+    let settings = differing.filter_map(|attribute| {
+        Some(setting(
+            attribute,
+            values.get(attribute.name).filter(|value| **value != attribute.default_value())?,
+        ))
+    });
+    [start].into_iter().chain(settings).collect::<Vec<_>>().join(" +\n    ") + "\n"
+}
+
+fn named(verb: &str, object: &Object) -> String {
+    match object.kind {
+        kind if kind.is_channel() => {
+            format!("{verb} CHANNEL({}) CHLTYPE({})", quoted(&object.name), kind.keyword())
+        }
+        kind => format!("{verb} {}({})", kind.keyword(), quoted(&object.name)),
+    }
+}
+
+fn is_supplied_in_place(object: &Object) -> bool {
+    object.kind.default_object() == Some(&object.name)
+        || (object.kind == Kind::Topic && object.name == BASE_TOPIC)
+}
+
+pub fn dump(engine: &Engine) -> String {
+    use Namespace::*;
+    let mut script =
+        format!("* The definitions of {}. Passwords and messages are left out.\n", engine.qmgr().name);
+    let namespaces = [
+        User,
+        AuthInfo,
+        Namelist,
+        Service,
+        Process,
+        Queue,
+        Channel,
+        ClientChannel,
+        Listener,
+        Topic,
+        Subscription,
+    ];
+    let objects = || {
+        namespaces
+            .into_iter()
+            .flat_map(|namespace| engine.objects(namespace, ""))
+            .filter(|object| !object.rules.temporary && !object.name.starts_with("SYSTEM.MANAGED."))
+    };
+    // These would keep the subscriptions from being made.
+    let comes_later =
+        |object: &Object, name: &str| object.kind == Kind::Topic && ["SUB", "DURSUB"].contains(&name);
+    for object in objects().filter(|object| !is_supplied_in_place(object)) {
+        let mut values = object.attributes.clone();
+        if object.kind == Kind::Subscription && engine.find(Topic, values.text("TOPICOBJ")).is_err() {
+            values.set("TOPICSTR", Value::Text(values.text("FILTER").to_owned()));
+            values.set("TOPICOBJ", Value::Text(String::new()));
+        }
+        let is_managed = values.text("DESTCLAS") == "MANAGED";
+        script += &command(named("DEFINE", object) + " REPLACE", object.kind, &values, |name| {
+            !(comes_later(object, name) || (is_managed && name == "DEST"))
+        });
+    }
+    for object in objects().filter(|object| is_supplied_in_place(object) || object.kind == Kind::Topic) {
+        let alter = command(named("ALTER", object), object.kind, &object.attributes, |name| {
+            is_supplied_in_place(object) || comes_later(object, name)
+        });
+        script.extend(alter.contains("+\n").then_some(alter));
+    }
+    script.extend(SUPPLIED_RULES.map(|(profile, rule_type, _)| {
+        format!("SET CHLAUTH({}) TYPE({rule_type}) ACTION(REMOVEALL)\n", quoted(profile))
+    }));
+    for (profile, rule) in engine.rules() {
+        script += &command(
+            format!("SET CHLAUTH({}) TYPE({}) ACTION(REPLACE)", quoted(&profile), rule.text("TYPE")),
+            Kind::Rule,
+            &rule,
+            |name| name != "TYPE",
+        );
+    }
+    for (profile, record) in engine.authority_records(&Attributes::default(), true) {
+        let [object_type, entity_type, entity, rights] =
+            ["OBJTYPE", "ENTTYPE", "ENTITY", "AUTHLIST"].map(|name| record.text(name));
+        script += &format!(
+            "SET AUTHREC PROFILE({}) OBJTYPE({object_type}) {entity_type}({}) AUTHRMV(ALL,CRT) AUTHADD({rights})\n",
+            quoted(&profile),
+            quoted(entity)
+        );
+    }
+    let qmgr = &engine.qmgr().attributes;
+    script
+        + &command(
+            format!("ALTER QMGR AUTHRECS({})", qmgr.text("AUTHRECS")),
+            Kind::QueueManager,
+            qmgr,
+            |name| name != "AUTHRECS",
+        )
+}

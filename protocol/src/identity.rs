@@ -1,0 +1,173 @@
+//! What a peer proves itself with: a password, or the name in a certificate.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// A user and a password.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Login {
+    /// Up to [`crate::limits::MAX_USER`] bytes.
+    pub user: String,
+    /// Up to [`crate::limits::MAX_PASSWORD`] bytes.
+    pub password: String,
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Login").field("user", &self.user).finish_non_exhaustive()
+    }
+}
+
+/// What a TLS handshake showed of the other end.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Secured {
+    /// None without a certificate.
+    pub subject: Option<DistinguishedName>,
+    /// Who signed that.
+    pub issuer: DistinguishedName,
+    /// Otherwise it is TLS 1.2.
+    pub is_tls13: bool,
+    /// Whether it took up an earlier session.
+    pub was_resumed: bool,
+}
+
+/// Whether one of IBM's names for a cipher rules out TLS 1.2.
+pub fn needs_tls13(cipher: &str) -> bool {
+    ["ANY_TLS13", "TLS_AES_", "TLS_CHACHA20_"]
+        .iter()
+        .any(|start| cipher.to_ascii_uppercase().starts_with(start))
+}
+
+/// The parts of a distinguished name, most telling first.
+const NAME_PARTS: [&str; 18] = [
+    "SERIALNUMBER",
+    "MAIL",
+    "UID",
+    "CN",
+    "T",
+    "OU",
+    "DC",
+    "O",
+    "STREET",
+    "L",
+    "ST",
+    "PC",
+    "C",
+    "UNSTRUCTUREDNAME",
+    "UNSTRUCTUREDADDRESS",
+    "DNQ",
+    "GN",
+    "SN",
+];
+
+/// A certificate's subject or issuer, or a pattern for one, such as `CN=shop*,O=Example`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct DistinguishedName(pub Vec<(&'static str, String)>);
+
+impl DistinguishedName {
+    /// The values of one part.
+    pub fn values<'a>(&'a self, part: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.iter().filter(move |(name, _)| *name == part).map(|(_, value)| value.as_str())
+    }
+
+    /// Whether `name` has each part of this pattern. Case does not matter, and `*` stands for any text.
+    pub fn matches(&self, name: &Self) -> bool {
+        self.0.iter().all(|(part, pattern)| {
+            name.values(part).any(|value| glob(&pattern.to_lowercase(), &value.to_lowercase()))
+        })
+    }
+
+    /// Higher for a pattern that says more.
+    pub fn specificity(&self) -> Vec<usize> {
+        NAME_PARTS
+            .iter()
+            .map(|part| {
+                self.values(part).map(|value| if value.contains('*') { value.len() } else { 1 << 12 }).sum()
+            })
+            .collect()
+    }
+}
+
+/// Whether `text` fits a pattern in which `*` stands for any text. It never backtracks.
+pub fn glob(pattern: &str, text: &str) -> bool {
+    let mut pieces = pattern.split('*');
+    let Some(rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
+    let Some(last) = pieces.next_back() else { return rest.is_empty() };
+    pieces
+        .try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
+        .is_some_and(|rest| rest.ends_with(last))
+}
+
+impl FromStr for DistinguishedName {
+    type Err = String;
+
+    /// Commas or semicolons part it. A value may be in double quotes, and a backslash keeps the next character.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (mut parts, mut is_quoted, mut characters) = (vec![String::new()], false, text.chars());
+        while let Some(character) = characters.next() {
+            let part = parts.last_mut().expect("there is always one");
+            match character {
+                '\\' => part.extend(characters.next()),
+                '"' => is_quoted = !is_quoted,
+                ',' | ';' if !is_quoted => parts.push(String::new()),
+                other => part.push(other),
+            }
+        }
+        let read = |part: &String| {
+            let (name, value) =
+                part.split_once('=').ok_or("each part is written NAME=value, as in CN=shop,O=Example")?;
+            let name = name.trim().to_ascii_uppercase();
+            let name = match name.as_str() {
+                "E" | "EMAIL" | "EMAILADDRESS" => "MAIL",
+                "S" | "SP" => "ST",
+                "USERID" => "UID",
+                "TITLE" => "T",
+                "POSTALCODE" => "PC",
+                other => other,
+            };
+            let known = NAME_PARTS
+                .into_iter()
+                .find(|known| *known == name)
+                .ok_or_else(|| format!("its parts are {}", NAME_PARTS.join(", ")))?;
+            Ok::<_, String>((known, value.trim().to_owned()))
+        };
+        parts.iter().filter(|part| !part.trim().is_empty()).map(read).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl fmt::Display for DistinguishedName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let escaped = |value: &str| {
+            crate::one_line(value)
+                .replace('\\', "\\\\")
+                .replace(',', "\\,")
+                .replace(';', "\\;")
+                .replace('"', "\\\"")
+        };
+        f.write_str(
+            &self
+                .0
+                .iter()
+                .map(|(name, value)| format!("{name}={}", escaped(value)))
+                .collect::<Vec<_>>()
+                .join(","),
+        )
+    }
+}
+
+#[test]
+fn a_pattern_matches_by_parts_and_a_comma_in_a_value_forges_none() {
+    let name = |text: &str| text.parse::<DistinguishedName>().unwrap();
+    let shop = name(r#"CN=Shop 1, OU=web, OU=eu, O="Example, Inc""#);
+    assert!(
+        ["", "cn=shop*", "OU=eu;CN=*1", r"O=Example\, Inc"]
+            .iter()
+            .all(|pattern| name(pattern).matches(&shop))
+    );
+    assert!(!["CN=Shop", "CN=*,C=DE", "CN=S*x*1"].iter().any(|pattern| name(pattern).matches(&shop)));
+    let forged = DistinguishedName(vec![("CN", "x,O=Example".into())]);
+    assert!(!name("O=Example").matches(&forged) && name(&forged.to_string()) == forged);
+    assert!("shop".parse::<DistinguishedName>().is_err() && !glob("a*a", "a"));
+}
