@@ -18,7 +18,7 @@ fn put() -> Request {
 #[tokio::test]
 async fn a_stranger_or_an_unknown_version_is_told_what_this_port_speaks() {
     let broker = broker("DEFINE QLOCAL(Q)").await;
-    for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"\x16\x03\x01\x02\x00", &[0; 64], &[0xff; 100_000]] {
+    for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0; 64], &[0xff; 100_000]] {
         let mut raw = Raw::connect(broker.address()).await;
         raw.socket.write_all(garbage).await.unwrap();
         raw.expect_refusal(Reason::PROTOCOL_ERROR, "keelmq's own protocol").await;

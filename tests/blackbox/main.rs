@@ -1,6 +1,8 @@
 //! The product as its users meet it: the real binary, through the client crate, the command line and raw sockets.
 
+mod admission;
 mod bad_input;
+mod certificates;
 mod channel_faults;
 mod channels;
 mod command_line;
@@ -13,12 +15,14 @@ mod events;
 mod faulty_disk;
 mod fixtures;
 mod flow;
+mod migration;
 mod mqsc;
 mod namespaces;
 mod pairs;
 mod queues;
 mod reconnect;
 mod redelivery;
+mod rights;
 mod routing;
 mod space;
 mod support;

@@ -73,7 +73,7 @@ async fn what_is_allowed_but_doubtful_draws_a_note() {
         assert!(answer["ok"] == true && answer["notes"][0].as_str().unwrap().contains(note), "{answer}");
     }
     assert_eq!(command(&admin, "DEF QA(B) REPLACE").await["reason"], 2043);
-    assert_eq!(command(&admin, "DEF AUTHINFO(X)").await["reason"], 2298);
+    assert_eq!(command(&admin, "DEF COMMINFO(X)").await["reason"], 2298);
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use keelmq_harness::BrokerProcess;
 
+use crate::certificates::Authority;
 use crate::pairs::*;
 use crate::support::*;
 
@@ -43,18 +44,23 @@ impl Drop for Host {
     }
 }
 
-#[tokio::test]
-#[ignore = "needs root, iproute2 and nftables: .ci/run runs it"]
-async fn a_hundred_thousand_messages_cross_partitions_between_two_hosts() {
-    let hosts = [Host::new("a"), Host::new("b")];
+fn two_hosts(test: &str) -> [Host; 2] {
+    let hosts = ["a", "b"].map(|name| Host::new(&format!("{test}-{name}")));
     hosts[0].run(&format!("ip link add wire type veth peer name wire netns {}", hosts[1].0), "");
     for (host, number) in hosts.iter().zip(1..) {
         ["ip link set lo up", "ip link set wire up", &format!("ip address add 10.0.0.{number}/30 dev wire")]
             .iter()
             .for_each(|command| host.run(command, ""));
     }
+    hosts
+}
+
+#[tokio::test]
+#[ignore = "needs root, iproute2 and nftables: .ci/run runs it"]
+async fn a_hundred_thousand_messages_cross_partitions_between_two_hosts() {
+    let hosts = two_hosts("partitions");
     let (mut a, mut b) = (hosts[0].serve("QMA"), hosts[1].serve("QMB"));
-    b.mqsc("DEF QL(Q) MAXDEPTH(999999)\nDEF CHL(C) CHLTYPE(RCVR) HBINT(1)\nDEF LISTENER(L) PORT(1414) CONTROL(QMGR)\nSTART LISTENER(L)").await.unwrap();
+    b.mqsc("DEF QL(Q) MAXDEPTH(999999)\nDEF CHL(C) CHLTYPE(RCVR) HBINT(1)\nDEF LISTENER(L) PORT(1414) CONTROL(QMGR)\nSTART LISTENER(L)\nSET CHLAUTH(C) TYPE(QMGRMAP) QMNAME(QMA) ADDRESS('10.0.0.1') USERSRC(CHANNEL)").await.unwrap();
     a.mqsc(&format!(
         "{}ALTER CHL(C) CHLTYPE(SDR) HBINT(1)\nSTART CHL(C)",
         sender("C", "QMB", "10.0.0.2(1414)")
@@ -90,4 +96,41 @@ async fn a_hundred_thousand_messages_cross_partitions_between_two_hosts() {
     }
     until_figure(&a, "QMB", "curdepth", 0).await;
     assert_numbered(&admin(&b).await.queue("Q").await.unwrap(), 100_000).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root and iproute2: .ci/run runs it"]
+async fn two_hosts_talk_over_mutual_tls_and_refuse_anything_less() {
+    let (hosts, ours, theirs) = (two_hosts("tls"), Authority::new(), Authority::new());
+    let (a, b) = (hosts[0].serve("QMA"), hosts[1].serve("QMB"));
+    ours.equip(&b.data(), "QMB", "10.0.0.2");
+    b.mqsc("DEF QL(Q)\nDEF CHL(C) CHLTYPE(RCVR)\nDEF LISTENER(L)\nSTART LISTENER(L)").await.unwrap();
+    a.mqsc(&format!("{}START CHL(C)", sender("C", "QMB", "10.0.0.2"))).await.unwrap();
+    put_all(&open_as_admin(&a, "Q@QMB").await, ["order"]).await;
+    let is_logged = async |text: &str| eventually(text, async || b.log().contains(text)).await;
+    is_logged("proves nothing").await;
+
+    b.mqsc("ALTER CHL(C) CHLTYPE(RCVR) SSLCIPH(ANY_TLS13) SSLPEER('CN=QMA')").await.unwrap();
+    let call_as = async |authority: &Authority, name| {
+        authority.equip(&a.data(), name, "10.0.0.1");
+        std::fs::copy(ours.file(), a.data().join("tls/ca.crt")).unwrap();
+        a.mqsc("REFRESH SECURITY TYPE(SSL)\nALTER CHL(C) CHLTYPE(SDR) SSLCIPH(ANY_TLS13) SSLPEER('CN=QMB')")
+            .await
+            .unwrap();
+    };
+    call_as(&theirs, "QMA").await;
+    is_logged("UnknownIssuer").await;
+    call_as(&ours, "QMX").await;
+    is_logged("has SSLPEER").await;
+    assert_eq!(figure(&b, "Q", "curdepth").await, 0);
+    call_as(&ours, "QMA").await;
+    until_figure(&b, "Q", "curdepth", 1).await;
+
+    add_user(&b, "ann", "shop");
+    let get = |more: &[&str]| {
+        let login = ["get", "Q", "--server", "10.0.0.2", "--user", "ann", "--password-file", "-"];
+        run(Command::new("ip").args(["netns", "exec", &hosts[0].0, BINARY]).args(login).args(more), PASSWORD)
+    };
+    assert!(get(&[]).err.contains("in clear"));
+    assert_eq!(get(&["--ca", ours.file().to_str().unwrap()]).out, "order\n");
 }

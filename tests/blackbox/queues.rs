@@ -298,7 +298,7 @@ async fn concurrent_requests_get_their_own_replies_and_a_late_one_is_discarded()
 async fn a_client_on_tcp_neither_administers_nor_uses_system_queues() {
     let broker = broker("").await;
     let client = broker.connect().await.unwrap();
-    assert_refused(client.mqsc("DEFINE QLOCAL(Q)").await, Reason::NOT_AUTHORIZED, &["unix:"]);
+    assert_refused(client.mqsc("DEFINE QLOCAL(Q)").await, Reason::NOT_AUTHORIZED, &["Unix socket"]);
     assert_refused(client.put("SYSTEM.DEFAULT.LOCAL.QUEUE", "x").await, Reason::NOT_AUTHORIZED, &[]);
     assert_refused(
         client.queue_from_model("SYSTEM.DEFAULT.MODEL.QUEUE", "SYSTEM.MINE").await,

@@ -227,3 +227,24 @@ pub async fn churn_until_first_segment_is_gone(broker: &BrokerProcess, queue: &s
 pub async fn browse_all(queue: &Queue) -> Vec<keelmq_client::Browsed> {
     queue.browse().try_collect().await.unwrap()
 }
+
+pub const PASSWORD: &str = "open sesame";
+
+pub fn add_user(broker: &BrokerProcess, name: &str, group: &str) {
+    assert_eq!(keelmq(broker, &["user", "add", name, "--group", group], PASSWORD).err, "");
+}
+
+pub async fn open_as_admin(broker: &BrokerProcess, name: &str) -> Queue {
+    admin(broker).await.queue(name).await.unwrap()
+}
+
+/// The one line of the audit log that a refusal refers to.
+#[track_caller]
+pub fn audit_line(broker: &BrokerProcess, told: &str) -> String {
+    let reference = &told.split_once("as refusal ").unwrap_or_else(|| panic!("{told}")).1[..8];
+    let log = std::fs::read_to_string(broker.data().join("audit.log")).unwrap();
+    let [line] = log.lines().filter(|line| line.contains(reference)).collect::<Vec<_>>()[..] else {
+        panic!("{log}")
+    };
+    serde_json::from_str::<serde_json::Value>(line).unwrap()["text"].as_str().unwrap().to_owned()
+}

@@ -91,11 +91,19 @@ impl Splitter {
 
     /// Returns the statements that this line completes.
     pub fn push_line(&mut self, line: &str) -> Vec<Statement> {
+        // Or a file with bare CRs that begins with a comment would be all comment.
+        line.trim_end().split('\r').flat_map(|line| self.push_one_line(line)).collect()
+    }
+
+    fn push_one_line(&mut self, line: &str) -> Vec<Statement> {
         let line = line.trim_start_matches('\u{feff}').trim_end();
         let first_line = self.next_line;
         self.next_line = self.next_line.saturating_add(1);
-        let is_comment =
-            if self.open.is_some() { line.starts_with('*') } else { line.trim_start().starts_with('*') };
+        let is_comment = if self.open.is_some() {
+            line.is_empty() || line.starts_with('*')
+        } else {
+            line.trim_start().starts_with('*')
+        };
         if is_comment && self.open.is_none() {
             return Vec::new();
         }
@@ -184,7 +192,7 @@ mod tests {
 
     #[test]
     fn continuation_adds_no_space_and_skips_comments() {
-        assert_eq!(texts("DEF QL(A) DE+\n* note +\n   SCR('a -\n  b') +\n"), ["DEF QL(A) DESCR('a   b')"]);
+        assert_eq!(texts("DEF QL(A) DE+\n* note +\n\n   SCR('a -\n  b') +\n"), ["DEF QL(A) DESCR('a   b')"]);
     }
 
     #[test]
@@ -193,6 +201,11 @@ mod tests {
             texts("\u{feff}* top\r\n\r\nDEF QL(A) + \r\n\tPUT(DISABLED)\r\n"),
             texts("DEF QL(A) PUT(DISABLED)")
         );
+    }
+
+    #[test]
+    fn a_bare_cr_ends_a_line() {
+        assert_eq!(texts("* top\rA\rB"), ["A", "B"]);
     }
 
     #[test]

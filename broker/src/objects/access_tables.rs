@@ -77,7 +77,7 @@ pub const AUTHREC: &[Attribute] = &[
     row("AUTHADD", List(&Choice(&RIGHTS)), "", "The rights to add. See [Security](security.md#rights)."),
     row("AUTHRMV", List(&Choice(&RIGHTS)), "", "The rights to remove, before those are added."),
     Attribute::shown("ENTITY", USER_NAME, "The user or the group."),
-    Attribute::shown("ENTTYPE", Choice(&["PRINCIPAL", "GROUP"]), "Which of the two."),
+    Attribute::shown("ENTTYPE", Text(9), "PRINCIPAL or GROUP."),
     Attribute::shown("AUTHLIST", Text(256), "Its rights."),
 ];
 

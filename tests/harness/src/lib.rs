@@ -7,6 +7,7 @@ mod relay;
 pub use flash_sale::{FlashSale, SaleReport};
 pub use process::{BrokerProcess, Memory, memory_of};
 pub use relay::{Cut, Relay};
+pub use rustix::process::Signal;
 
 /// A body that starts with its number, and whose every other byte follows from that number.
 pub fn numbered_body(number: u64, length: usize) -> bytes::Bytes {

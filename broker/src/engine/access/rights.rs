@@ -161,9 +161,14 @@ impl Engine {
         } else {
             " The first SET AUTHREC makes every user need rights, CONNECT among them."
         };
+        let choice = if needed.0.count_ones() > 1 {
+            " One of them is enough to open it, so keep only those that its job needs."
+        } else {
+            ""
+        };
         let user = peer.principal().replace('\'', "''");
         self.deny(format_args!(
-            "{peer} lacks {needed} on {} {name}. Grant it with: SET AUTHREC {profile}OBJTYPE({object_type}) PRINCIPAL('{user}') AUTHADD({needed}){warning}",
+            "{peer} lacks {needed} on {} {name}.{choice} Grant it with: SET AUTHREC {profile}OBJTYPE({object_type}) PRINCIPAL('{user}') AUTHADD({needed}){warning}",
             namespace.noun()
         ))
     }

@@ -1,0 +1,47 @@
+//! Certificate authorities for the tests.
+
+use std::path::{Path, PathBuf};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use tempfile::TempDir;
+
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    folder: TempDir,
+}
+
+impl Authority {
+    pub fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, format!("Authority {}", fastrand::u32(..)));
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let authority = Self { issuer, folder: tempfile::tempdir().unwrap() };
+        std::fs::write(authority.file(), authority.issuer.pem()).unwrap();
+        authority
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.folder.path().join("ca.crt")
+    }
+
+    /// One file with a certificate and its key.
+    pub fn issue(&self, name: &str, host: &str) -> PathBuf {
+        let (mut params, key) =
+            (CertificateParams::new([host.to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        params.distinguished_name.push(DnType::CommonName, name);
+        let path = self.folder.path().join(format!("{name}.pem"));
+        std::fs::write(&path, params.signed_by(&key, &self.issuer).unwrap().pem() + &key.serialize_pem())
+            .unwrap();
+        path
+    }
+
+    /// Gives a broker its certificate, and makes it trust this authority.
+    pub fn equip(&self, data: &Path, name: &str, host: &str) {
+        let (folder, issued) = (data.join("tls"), self.issue(name, host));
+        std::fs::create_dir_all(&folder).unwrap();
+        for (from, to) in [(&issued, "tls.crt"), (&issued, "tls.key"), (&self.file(), "ca.crt")] {
+            std::fs::copy(from, folder.join(to)).unwrap();
+        }
+    }
+}
