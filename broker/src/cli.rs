@@ -8,6 +8,7 @@ mod child;
 mod dump;
 mod get;
 mod locate;
+mod manuals;
 mod mqsc;
 mod print;
 mod prompt;
@@ -16,6 +17,8 @@ mod put_input;
 mod redrive;
 mod route;
 mod serve;
+mod settings;
+mod status;
 mod subscribe;
 mod trigger_monitor;
 mod user;
@@ -45,6 +48,8 @@ enum Command {
     Serve(serve::Args),
     /// Run MQSC commands: define, alter, delete and display objects
     Mqsc(mqsc::Args),
+    /// Show each queue and channel, what is wrong, and what to do
+    Status(status::Args),
     /// Put messages on a queue, and print each id once the message is on disk
     Put(put::QueueArgs),
     /// Take messages from a queue, and print them
@@ -80,6 +85,10 @@ enum Command {
     Check(check::Args),
     /// Measure a running broker's rate and latency
     Bench(bench::Args),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: std::path::PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -87,6 +96,7 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Serve(args) => serve::run(args, &target),
         Command::Mqsc(args) => return mqsc::run(args, &target),
+        Command::Status(args) => block_on(status::run(args, &target)),
         Command::Put(args) => block_on(put::run(args, &target)),
         Command::Get(args) => block_on(get::run(args, &target)),
         Command::Browse(args) => block_on(browse::run(args, &target)),
@@ -95,6 +105,8 @@ pub fn main() -> ExitCode {
         Command::Subscribe(args) => block_on(subscribe::run(args, &target)),
         Command::Unsubscribe(args) => block_on(subscribe::end(args, &target)),
         Command::TriggerMonitor(args) => block_on(trigger_monitor::run(args, &target)),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::Man { folder } => manuals::man_pages(&folder),
         Command::Reap => child::reap(),
         Command::Route(args) => block_on(route::run(args, &target)),
         Command::Replay(args) => block_on(redrive::replay(args, &target)),

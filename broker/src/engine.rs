@@ -18,9 +18,11 @@ mod dedup;
 mod dispatch;
 mod events;
 mod failures;
+mod figures;
 mod handles;
 mod leases;
 mod logging;
+mod meters;
 mod output;
 mod pacing;
 mod prepared;
@@ -58,11 +60,11 @@ use output::Gate;
 pub use output::{Outgoing, Output, Purpose, Source};
 pub use recovery::{Origin, Recovery};
 pub use salvage::Salvage;
+pub use state::Object;
 use state::State;
-pub use state::{Object, in_mqsc};
 
 use crate::journal::Id;
-use crate::objects::COMMAND_QUEUE;
+use crate::objects::{COMMAND_QUEUE, in_mqsc};
 
 /// Records that nobody waits for are written once they take this much.
 const WRITE_BEHIND: usize = 256 << 10;
@@ -151,6 +153,11 @@ pub struct Engine {
     access: access::Access,
     triggers: triggers::Triggers,
     events: events::Events,
+    timeline: meters::Timeline,
+    /// By [`crate::status::Segment`].
+    timings: [meters::Timing; 5],
+    /// Why nothing that is logged would survive.
+    log_fault: Option<String>,
     command_queue_changed: bool,
     /// The free and the total bytes of the log's file system.
     disk_space: Option<(u64, u64)>,
@@ -174,6 +181,7 @@ impl Engine {
     /// Every call until the next takes place at this time.
     pub fn set_time(&mut self, now: Now) {
         self.now = now;
+        self.timeline.mark(self.state.take_ids(0).0, now.wall);
     }
 
     pub fn now(&self) -> Now {
@@ -215,6 +223,7 @@ impl Engine {
             let mut next = Some(first);
             while let Some(queue) = next {
                 self.command_queue_changed |= self.state.catalog[queue].name == COMMAND_QUEUE;
+                self.note_flow(queue);
                 self.review_depth(queue);
                 self.review_trigger(queue);
                 next = self.state.next_touched();

@@ -5,10 +5,12 @@
 
 #[doc(hidden)]
 pub mod cli;
+mod describe;
 mod engine;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod http;
 mod journal;
 mod mqsc;
 mod objects;
@@ -18,6 +20,7 @@ mod scratch;
 mod server;
 #[cfg(test)]
 mod simulator;
+mod status;
 mod upkeep;
 
 pub use scratch::ScratchBroker;

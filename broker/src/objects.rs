@@ -15,7 +15,7 @@ mod topic_tables;
 use std::collections::BTreeMap;
 
 pub use access_tables::{CONN, RIGHTS};
-pub use attribute::{Attribute, HIDDEN, Role, Status, Type, Value, parse_size};
+pub use attribute::{Attribute, Figure, HIDDEN, Role, Segment, Status, Type, Value, parse_size};
 pub use channel_tables::{CHSTATUS, LSSTATUS};
 pub use keelmq_protocol::parse_addresses;
 pub use kinds::{Kind, Namespace};
@@ -123,5 +123,14 @@ impl Attributes {
 
     pub fn flag(&self, name: &str) -> bool {
         self.get(name) == Some(&Value::Flag(true))
+    }
+}
+
+/// A name as it must be typed in MQSC, which folds unquoted names to capitals.
+pub fn in_mqsc(name: &str) -> String {
+    if name.contains(|c: char| !c.is_ascii_uppercase() && !c.is_ascii_digit() && !"./_%".contains(c)) {
+        format!("'{}'", name.replace('\'', "''"))
+    } else {
+        name.to_owned()
     }
 }

@@ -9,7 +9,9 @@ mod command_server;
 mod commands;
 mod connection;
 mod door;
+mod gateway;
 mod greeting;
+mod health;
 mod keeper;
 mod listeners;
 mod outbox;
@@ -23,11 +25,12 @@ mod writer;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use anyhow::Context;
 pub use door::hash_password;
+pub use gateway::{Stream, Visitor};
 use keelmq_storage::SegmentSize;
 use keelmq_storage::disk::Disk;
 use listeners::OwnListeners;
@@ -57,6 +60,8 @@ pub struct Config {
     pub data: PathBuf,
     /// The TCP address.
     pub listen: String,
+    /// The Unix socket, if it is not to be in the data folder.
+    pub socket: Option<PathBuf>,
     /// MQSC files to run before serving.
     pub scripts: Vec<PathBuf>,
     /// The size of the log's files. It can be chosen only for a new folder.
@@ -72,6 +77,7 @@ impl Config {
             name: None,
             data: data.into(),
             listen: "127.0.0.1:0".into(),
+            socket: None,
             scripts: Vec::new(),
             segment_size: None,
             disk: None,
@@ -86,6 +92,8 @@ pub struct Broker {
     socket: PathBuf,
     stop: CancellationToken,
     reload: Arc<Notify>,
+    shared: Weak<Shared>,
+    network: tokio::runtime::Handle,
     thread: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
@@ -94,12 +102,16 @@ impl Broker {
     pub fn start(config: Config) -> anyhow::Result<Self> {
         let scripts = scripts::read(&config.scripts)?;
         let disk = startup::lock_disk(&config)?;
-        let listeners = OwnListeners::bind(&config.listen, config.data.join(SOCKET))?;
+        let listeners = OwnListeners::bind(
+            &config.listen,
+            config.socket.clone().unwrap_or_else(|| config.data.join(SOCKET)),
+        )?;
         let (engine, log) = startup::recover(disk, &config)?;
         let (address, socket) = (listeners.address()?, listeners.socket().to_owned());
         let shared = Arc::new(Shared::new(engine, log.reader, address.port(), &config.data));
         let runtime = runtime().context("cannot start the network threads")?;
 
+        let network = runtime.handle().clone();
         let (ready, is_ready) = std::sync::mpsc::channel();
         let writer = spawn("writer", &shared, move |shared| writer::run(shared, log.writer))?;
         let folder = config.data.join(LOG);
@@ -125,6 +137,8 @@ impl Broker {
             socket,
             stop: shared.stop.clone(),
             reload,
+            shared: Arc::downgrade(&shared),
+            network,
             thread: Some(thread),
         };
         if is_ready.recv().is_err() || !shared.wait_for_sync() {
@@ -152,6 +166,29 @@ impl Broker {
     /// Has it read its certificates and its users' groups again, as REFRESH SECURITY does.
     pub fn reload(&self) {
         self.reload.notify_one();
+    }
+
+    /// Fails, with the cause, if it is stuck or has lost its files. It never blocks.
+    pub fn check_health(&self) -> Result<(), String> {
+        self.shared
+            .upgrade()
+            .map_or_else(|| Err("The broker has stopped.".to_owned()), |shared| shared.check_health())
+    }
+
+    /// Gives each connection of a further port to `serve`, on the broker's own threads.
+    pub(crate) fn add_front_end<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        listener: std::net::TcpListener,
+        serve: impl Fn(Stream, Visitor) -> F + Clone + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let _inside = self.network.enter();
+        listener.set_nonblocking(true)?;
+        tokio::spawn(gateway::accept(
+            self.shared.upgrade().context("the broker has stopped")?,
+            listener.try_into()?,
+            serve,
+        ));
+        Ok(())
     }
 
     /// Cancelling this stops the broker. The broker cancels it when its disk fails.

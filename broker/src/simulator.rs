@@ -170,7 +170,10 @@ impl World {
         let before = self.nodes[side].first_segment();
         self.nodes[side].has_failed |= upkeep.step(&mut Interleaved(self, side)).is_err();
         self.nodes[side].upkeep = Some(upkeep);
-        self.reached.freed_segments += u64::from(self.nodes[side].first_segment() != before);
+        let has_freed = self.nodes[side].first_segment() != before;
+        self.reached.freed_segments += u64::from(has_freed);
+        // The moment at which the log has the least to fall back on.
+        self.nodes[side].has_failed |= has_freed && self.is_stormy && self.random.bool();
     }
 
     fn fault(&mut self, side: usize) {

@@ -154,6 +154,14 @@ impl Client {
         }
     }
 
+    /// The broker's figures and findings, as the JSON of `keelmq status --json`.
+    pub async fn status(&self) -> Result<String, Error> {
+        match self.link().ask(Request::Status {})?.await? {
+            (Response::Output { .. }, json) => Ok(String::from_utf8_lossy(&json).into_owned()),
+            (other, _) => Err(Error::unexpected(&other)),
+        }
+    }
+
     /// Lists the objects that a message for `queue` passes, on this broker and beyond, with their limits.
     /// It sends no message, and sees through a stopped channel.
     pub async fn route(&self, queue: impl Into<Address>) -> Result<Vec<RouteStep>, Error> {

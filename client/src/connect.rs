@@ -7,7 +7,7 @@ use std::time::Duration;
 use keelmq_protocol::limits::{MAX_PASSWORD, MAX_USER};
 use keelmq_protocol::{Continuity, Login, Reason, Refusal};
 
-use crate::dial::Dialler;
+use crate::dial::{Connection, Dialler};
 use crate::driver::Driver;
 use crate::link::Link;
 use crate::{Client, Error, Event, Tls};
@@ -137,6 +137,18 @@ impl Options {
         }
     }
 
+    /// For the broker's own HTTP routes, which reach it through a pipe and never reconnect.
+    #[doc(hidden)]
+    pub async fn connect_through(&self, pipe: tokio::io::DuplexStream) -> Result<Client, Error> {
+        let greeted = self.greet(Box::new(pipe), "", &Continuity::None).await;
+        let greeted =
+            greeted.unwrap_or_else(|error| Err(Refusal::new(Reason::HOST_NOT_AVAILABLE, error.to_string())));
+        Ok(start(
+            Dialler { options: self.clone().no_reconnect(), servers: String::new() },
+            greeted.map_err(Error::Disconnected)?,
+        ))
+    }
+
     /// Connects to the first of `servers` that admits it, and fails at once if none does. See [`connect`].
     pub async fn connect(&self, servers: impl Display) -> Result<Client, Error> {
         if self
@@ -151,8 +163,12 @@ impl Options {
         let dialler = Dialler { options: self.clone(), servers: servers.to_string() };
         let continuity = if self.reconnect_for.is_zero() { Continuity::None } else { Continuity::Begin };
         let connection = dialler.dial_any(&continuity).await.map_err(Error::Disconnected)?;
-        let link = Arc::new(Link::new(connection.qmgr.clone(), connection.ticket));
-        tokio::spawn(Driver::new(Arc::clone(&link)).run(dialler, connection));
-        Ok(Client::new(link))
+        Ok(start(dialler, connection))
     }
+}
+
+fn start(dialler: Dialler, connection: Connection) -> Client {
+    let link = Arc::new(Link::new(connection.qmgr.clone(), connection.ticket));
+    tokio::spawn(Driver::new(Arc::clone(&link)).run(dialler, connection));
+    Client::new(link)
 }

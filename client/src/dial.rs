@@ -112,7 +112,7 @@ impl Options {
         })
     }
 
-    async fn greet(
+    pub(crate) async fn greet(
         &self,
         mut socket: Box<dyn Socket>,
         server: &str,

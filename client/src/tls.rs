@@ -36,7 +36,7 @@ impl Tls {
         let config = match identity {
             Some((chain, key)) => builder
                 .with_client_auth_cert(read_chain(chain)?, read_key(key)?)
-                .map_err(|error| unusable(key, error))?,
+                .map_err(|error| unusable_pair(chain, key, error))?,
             None => builder.with_no_client_auth(),
         };
         Ok(Self { config: Arc::new(config), peer: DistinguishedName::default(), needs_tls13: false })
@@ -119,6 +119,16 @@ pub fn unusable(path: &Path, why: impl std::fmt::Display) -> Refusal {
             path.display()
         ),
     )
+}
+
+#[doc(hidden)]
+pub fn unusable_pair(chain: &Path, key: &Path, why: rustls::Error) -> Refusal {
+    let text = format!(
+        "{} and {} cannot be used: {why}. They must belong together, and the certificate must be of version 3, with a subjectAltName.",
+        chain.display(),
+        key.display()
+    );
+    Refusal::new(Reason::KEY_REPOSITORY_ERROR, text)
 }
 
 #[doc(hidden)]

@@ -324,6 +324,8 @@ frames! {
             /// The worker's queue.
             queue: String,
         },
+        /// Answered by `Output`, with the broker's figures and findings as JSON.
+        34 Status {},
     }
 }
 

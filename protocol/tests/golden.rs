@@ -173,6 +173,7 @@ fn requests_keep_their_bytes() {
         Request::Unsubscribe { name: "d".into() },
         Request::Launch { delivery: 1 },
         Request::Adopt { handle: 1, queue: "Q".into() },
+        Request::Status {},
     ];
     check(requests, include_str!("golden/requests.txt"));
 }

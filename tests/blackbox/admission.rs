@@ -124,6 +124,7 @@ async fn the_most_specific_rule_decides() {
         SET CHLAUTH('APP.*') TYPE(SSLPEERMAP) SSLPEER('O=Shop') MCAUSER('by_certificate')
         SET CHLAUTH('APP.A') TYPE(ADDRESSMAP) ADDRESS('10.7.*') USERSRC(NOACCESS)
         SET CHLAUTH('APP.*') TYPE(ADDRESSMAP) ADDRESS('10.8.*') MCAUSER('mqm')
+        SET CHLAUTH(APP.A) TYPE(BLOCKUSER) USERLIST('x') WARN(YES)
         SET CHLAUTH('*') TYPE(BLOCKADDR) ADDRLIST('10.9.*')",
     )
     .await;

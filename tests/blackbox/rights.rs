@@ -48,6 +48,7 @@ async fn each_refusal_logs_the_command_that_lets_it_through() {
         ("mqsc -e RESET\tCHL(C)", "C", "CTRLX"),
         ("mqsc -e SET\tAUTHREC\tOBJTYPE(QMGR)\tGROUP(x)\tAUTHADD(ALL)", "", ""),
         ("mqsc -e SET\tCHLAUTH(C)\tTYPE(BLOCKUSER)\tUSERLIST(x)", "", ""),
+        ("mqsc -e DEFINE\tPROCESS(P)\tAPPLICID(x)", "", ""),
         ("user remove ann", "", ""),
         ("dump", "", ""),
         ("backup /nonexistent/copy", "", ""),
@@ -97,4 +98,15 @@ async fn what_a_receivers_user_may_not_put_is_a_dead_letter() {
     until_figure(&pair.b, "Q", "curdepth", 1).await;
     let dead = take(&open_as_admin(&pair.b, "DEAD").await).await;
     assert_eq!(dead.dead_letter().unwrap().cause.reason, Reason::NOT_AUTHORIZED);
+}
+
+#[tokio::test]
+async fn no_definition_steers_an_administrators_message_to_the_command_queue() {
+    let script = "DEF QL(Q) BOQNAME(~)\nDEF QA(A) TARGET(~)\nDEF SUB(S) TOPICSTR('t') DEST(~)";
+    let broker = broker(&script.replace('~', "SYSTEM.ADMIN.COMMAND.QUEUE")).await;
+    assert!(keelmq(&broker, &["put", "A"], "DEF QL(X)").err.contains("only puts that name it"));
+    assert!(keelmq(&broker, &["publish", "t"], "DEF QL(X)").err.contains("only puts that name it"));
+    keelmq(&broker, &["put", "Q"], "DEF QL(X)");
+    take(&open(&broker, "Q").await).await.reject("poison").await.unwrap();
+    assert_eq!(figure(&broker, "Q", "parked").await, 1);
 }

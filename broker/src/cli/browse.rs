@@ -51,9 +51,8 @@ async fn print_all(mut browser: Browser, args: &Args) -> anyhow::Result<()> {
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         let Some(message) = browser.next_message().await? else { break };
         if args.json {
-            let mut object = print::to_json(&message);
-            object["held"] = message.is_held().into();
-            object["standing"] = format!("{:?}", message.standing()).to_ascii_lowercase().into();
+            let mut object = crate::describe::to_json(&message);
+            crate::describe::add_standing(&mut object, &message);
             writeln!(out, "{object}")?;
         } else {
             if let Some(letter) = message.dead_letter() {

@@ -115,15 +115,17 @@ impl Drop for Running {
 
 /// Cancels `stop` at the first SIGTERM, SIGINT or SIGHUP. The future must be polled, and is ready at the second.
 pub fn stop_on_signal(stop: CancellationToken) -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt, mut hangup) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+    stop_at([SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()], stop)
+}
+
+pub fn stop_at<const N: usize>(
+    kinds: [SignalKind; N],
+    stop: CancellationToken,
+) -> std::io::Result<impl Future<Output = ()>> {
+    let mut signals = kinds.into_iter().map(signal).collect::<Result<Vec<_>, _>>()?;
     Ok(async move {
         for _ in 0..2 {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-                _ = hangup.recv() => {}
-            }
+            futures_util::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
             stop.cancel();
         }
     })

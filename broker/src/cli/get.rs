@@ -158,7 +158,7 @@ fn write(
     let is_terminal = out.get_ref().is_terminal();
     for message in batch {
         match args.out {
-            _ if args.json => writeln!(out, "{}", print::to_json(message))?,
+            _ if args.json => writeln!(out, "{}", crate::describe::to_json(message))?,
             Some(_) if is_single => out.write_all(message.body())?,
             _ => print::body(out, message.body(), is_terminal)?,
         }

@@ -1,90 +1,177 @@
-//! `keelmq serve`.
+//! `keelmq serve`: the broker as a service, which answers to signals and reports to systemd.
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use keelmq_storage::SegmentSize;
+use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::locate::{DEFAULT_ADDRESS, Target, folder_name, state_folder};
+use super::settings::{LogFormat, Settings};
 use crate::server::DEFAULT_NAME;
-use crate::{Broker, Config};
+use crate::{Broker, Config, http};
+
+/// Health is checked this often, or more if the watchdog needs it.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
     after_help = "SIGTERM and Ctrl-C stop it cleanly, and SIGHUP reads its certificates again. KEELMQ_LOG=debug logs each connection."
 )]
 pub struct Args {
-    /// The queue manager's name [default: the data folder's, or QM1]
-    #[arg(long)]
-    name: Option<String>,
-    /// The folder for the log and the socket [default: ~/.local/state/keelmq/NAME]
-    #[arg(long, value_name = "DIR")]
-    data: Option<PathBuf>,
-    /// The TCP address. Port 0 takes a free one
-    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
-    listen: String,
-    /// MQSC to run at every start. An object that exists is no error
+    /// A TOML file with any of these flags as keys. A flag comes before its key
     #[arg(long, value_name = "FILE")]
-    mqsc: Vec<PathBuf>,
-    /// The size of the log's files, for a new data folder [default: 16MB]
-    #[arg(long, value_name = "SIZE", value_parser = segment_size)]
-    segment_size: Option<SegmentSize>,
-}
-
-fn segment_size(text: &str) -> Result<SegmentSize, &'static str> {
-    SegmentSize::new(super::parse_size(text)?).ok_or("write a whole number of megabytes, from 1MB to 256MB")
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 pub fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::INFO.into())
-        .with_env_var("KEELMQ_LOG")
-        .from_env_lossy();
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
-    logs.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
-
+    let mut settings =
+        args.config.iter().try_fold(args.settings, |settings, path| settings.over_file(path))?;
+    settings.name = settings.name.or_else(|| target.qmgr.clone());
+    let format = settings.log_format.unwrap_or_default();
+    start_logging(format);
     // Each connection and each segment that is being read takes a file.
     let files = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
         tracing::warn!("Cannot raise the limit on open files: {error}");
     }
-    let name = args.name.or_else(|| target.qmgr.clone());
-    let data = match args.data {
-        Some(data) => data,
-        None => state_folder()?.join(folder_name(name.as_deref().unwrap_or(DEFAULT_NAME))),
+    match tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(settings)) {
+        Err(error) if format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        served => served.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn start_logging(format: LogFormat) {
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .with_env_var("KEELMQ_LOG")
+        .from_env_lossy();
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}
+
+/// Without systemd it does nothing.
+fn tell_systemd(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!("Cannot notify systemd: {error}");
+    }
+}
+
+async fn serve(settings: Settings) -> anyhow::Result<()> {
+    let (stop, mut hangup) = (CancellationToken::new(), signal(SignalKind::hangup())?);
+    // A signal during recovery is kept, and stops the broker as soon as that is done.
+    tokio::spawn(super::child::stop_at([SignalKind::terminate(), SignalKind::interrupt()], stop.clone())?);
+    let mut checks = tokio::time::interval(
+        sd_notify::watchdog_enabled()
+            .map_or(CHECK_INTERVAL, |limit| (limit / 4).clamp(Duration::from_millis(1), CHECK_INTERVAL)),
+    );
+    let mut starting = std::pin::pin!(start(&settings, &stop));
+    let broker = loop {
+        tokio::select! {
+            started = &mut starting => break started?,
+            _ = checks.tick(), if settings.standby => tell_systemd(&[NotifyState::Watchdog]),
+        }
+    };
+    let Some(broker) = broker else { return Ok(()) };
+    start_http(&broker, &settings)?;
+    tracing::info!("Administer it with: keelmq mqsc --server unix:{}", broker.socket().display());
+    let ready = format!("{} ready on {}", broker.name(), broker.address());
+    // The broker serves whether or not anybody reads its output.
+    _ = writeln!(std::io::stdout(), "{ready}");
+    tell_systemd(&[NotifyState::Ready, NotifyState::Status(&ready)]);
+
+    let (failed, mut last) = (broker.stop_token(), Ok(()));
+    loop {
+        tokio::select! {
+            () = stop.cancelled() => break,
+            () = failed.cancelled() => break,
+            _ = hangup.recv() => broker.reload(),
+            _ = checks.tick() => {
+                let health = broker.check_health();
+                if health != last {
+                    health.as_ref().err().filter(|_| last.is_ok()).into_iter().for_each(|why| tracing::error!("The broker is not healthy. {why}"));
+                    tell_systemd(&[NotifyState::Status(health.as_ref().err().unwrap_or(&ready))]);
+                }
+                health.iter().for_each(|()| tell_systemd(&[NotifyState::Watchdog]));
+                last = health;
+            }
+        }
+    }
+    tell_systemd(&[NotifyState::Stopping]);
+    broker.stop()?;
+    tracing::info!("Stopped cleanly.");
+    Ok(())
+}
+
+/// None means that a standby was stopped before its turn.
+async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<Option<Broker>> {
+    let data = match &settings.data {
+        Some(data) => data.clone(),
+        None => state_folder()?.join(folder_name(settings.name.as_deref().unwrap_or(DEFAULT_NAME))),
     };
     let config = Config {
-        name,
-        listen: args.listen,
-        scripts: args.mqsc,
-        segment_size: args.segment_size,
-        ..Config::new(data)
+        name: settings.name.clone(),
+        listen: settings.listen.as_deref().unwrap_or(DEFAULT_ADDRESS).to_owned(),
+        socket: settings.socket.clone(),
+        scripts: settings.mqsc.clone(),
+        segment_size: settings.segment_size,
+        ..Config::new(&data)
     };
-
-    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
-        // A signal during recovery is kept, and stops the broker as soon as that is done.
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let mut hangup = signal(SignalKind::hangup())?;
-        let broker = Broker::start(config)?;
-        tracing::info!("Administer it with: keelmq mqsc --server unix:{}", broker.socket().display());
-        // The broker serves whether or not anybody reads its output.
-        _ = writeln!(std::io::stdout(), "{} ready on {}", broker.name(), broker.address());
-        let failed = broker.stop_token();
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            () = failed.cancelled() => {}
-            () = async { while hangup.recv().await.is_some() { broker.reload() } } => {}
+    let mut is_first_try = true;
+    while !stop.is_cancelled() {
+        // Each try waits a second for the lock.
+        let config = config.clone();
+        match tokio::task::spawn_blocking(move || Broker::start(config)).await? {
+            Err(error)
+                if settings.standby
+                    && matches!(error.downcast_ref(), Some(keelmq_storage::Error::Locked { .. })) => {}
+            started => return started.map(Some),
         }
-        broker.stop()?;
-        tracing::info!("Stopped cleanly.");
-        Ok(ExitCode::SUCCESS)
-    })
+        if std::mem::take(&mut is_first_try) {
+            let text = format!("Standing by, while another broker has {}.", data.display());
+            tracing::info!("{text}");
+            tell_systemd(&[NotifyState::Ready, NotifyState::Status(&text)]);
+        }
+    }
+    Ok(None)
+}
+
+fn start_http(broker: &Broker, settings: &Settings) -> anyhow::Result<()> {
+    let Some(address) = &settings.http else {
+        if settings.http_clear_passwords || !settings.http_host.is_empty() {
+            tracing::warn!("--http-host and --http-clear-passwords have no effect without --http.");
+        }
+        return Ok(());
+    };
+    let listener = std::net::TcpListener::bind(address).with_context(|| {
+        format!("cannot listen on {address} (choose another address with --http HOST:PORT)")
+    })?;
+    tracing::info!("The console is at http://{}/", listener.local_addr()?);
+    http::serve(
+        broker,
+        listener,
+        http::Settings {
+            hosts: settings.http_host.clone(),
+            allows_clear_passwords: settings.http_clear_passwords,
+        },
+    )
 }

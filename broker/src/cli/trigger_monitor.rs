@@ -72,6 +72,7 @@ impl Monitor<'_> {
     async fn serve(&mut self) -> anyhow::Result<()> {
         let (stop, server) = (self.stop.clone(), self.target.address()?);
         let mut initq = self.open(&server).await?;
+        _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
         let ended = stop.run_until_cancelled(async {
             loop {
                 remark(format_args!("Watching {}.", self.args.initq));
@@ -170,7 +171,12 @@ impl Monitor<'_> {
         let (command_line, further) = (words(&launch.applicid)?, words(&launch.envrdata)?);
         let (program, arguments) = command_line.split_first().context("it has no APPLICID")?;
         let mut command = tokio::process::Command::new(program);
-        command.args(arguments).arg(mqtmc2(launch, qmgr)).args(further).stdin(Stdio::null());
+        command
+            .args(arguments)
+            .arg(mqtmc2(launch, qmgr))
+            .args(further)
+            .stdin(Stdio::null())
+            .env_remove("NOTIFY_SOCKET");
         let variables = [
             ("QUEUE", &*launch.queue),
             ("PROCESS", &launch.process),

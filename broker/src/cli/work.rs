@@ -17,7 +17,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::child::{self, Reaper, Running};
 use super::locate::Target;
-use super::print;
 
 /// From `sysexits.h`.
 const DATA_ERROR: i32 = 65;
@@ -93,8 +92,9 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
 /// Each field of `--json` but the body, and each property whose name can be a variable's.
 fn environment(queue: &str, message: &Received) -> Vec<(String, String)> {
     let text = |value: serde_json::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let fields =
-        print::descriptor(message).into_iter().map(|(name, value)| (name.to_ascii_uppercase(), text(value)));
+    let fields = crate::describe::descriptor(message)
+        .into_iter()
+        .map(|(name, value)| (name.to_ascii_uppercase(), text(value)));
     let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     let properties = message
         .properties()

@@ -72,10 +72,10 @@ impl Engine {
         let tally = activity.map(|activity| activity.tally).unwrap_or_default();
         let count = |status| self.state.queue(object.id).count(status);
         Value::Number(match status {
-            Status::Depth => self.state.queue(object.id).depth,
+            Status::Figure(figure) => self.figure(object, figure),
             Status::QueueSize => self.state.queue(object.id).bytes.div_ceil(1 << 20),
             Status::LogSize => self.log_size(),
-            Status::Uncommitted => self.state.queue(object.id).uncommitted(),
+
             Status::Damaged => count(Standing::Damaged),
             Status::Delayed => count(Standing::Delayed),
             Status::Blocked => count(Standing::Blocked),
@@ -117,6 +117,8 @@ impl Engine {
         let defaults = Attributes::defaults(*kind);
         let pattern = match like {
             Some(like) => Some(self.find_as(*kind, like)?),
+            // It has no parent to leave anything to.
+            None if name == BASE_TOPIC => old,
             None => kind.default_object().and_then(|name| self.find_as(*kind, name).ok()),
         };
         let mut attributes = old.map_or(&defaults, |old| &old.attributes).fixed(*kind);
@@ -362,6 +364,7 @@ impl Engine {
                     missing
                         .then(|| format!("{name}({}) names a queue that does not exist yet.", in_mqsc(queue)))
                 }
+                _ if name == "MAXDEPTH" && object.kind == Kind::LocalQueue => self.note_on_capacity(object),
                 (_, Value::Number(length)) if name == "MAXMSGL" && *length > qmgr.rules.max_length => {
                     Some(format!(
                         "The queue manager's MAXMSGL({}) is lower, and still applies. Raise it with ALTER QMGR MAXMSGL({length}).",

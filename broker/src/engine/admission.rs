@@ -8,6 +8,7 @@ use super::Engine;
 use super::routing::Route;
 use super::state::Object;
 use crate::journal::{Counts, Envelope, Header, History, Id, MessageState, Place, Record, Standing};
+use crate::objects::COMMAND_QUEUE;
 
 /// Beyond this, non-persistent messages go to the log too.
 const MAX_MEMORY: usize = 64 << 20;
@@ -80,6 +81,9 @@ impl Engine {
             return Err(too_long(queue, queue.rules.max_length, length, Reason::MSG_TOO_BIG_FOR_Q));
         }
         self.check_way_in(route, length)?;
+        if route.named != queue.id {
+            self.check_not_for_commands(queue.id)?;
+        }
         if queue.rules.transmits && route.onward.is_none() {
             let text = format!(
                 "{queue} is a transmission queue, and the message names no queue beyond it. Put to a QREMOTE, or to QUEUE@QMGR."
@@ -93,6 +97,17 @@ impl Engine {
             return Err(Refusal::new(Reason::PERSISTENT_NOT_ALLOWED, text));
         }
         self.check_room(queue.id, 0, length)
+    }
+
+    /// A command runs with its sender's authority, so nobody else's definition may steer a message there.
+    pub(super) fn check_not_for_commands(&self, queue: Id) -> Result<(), Refusal> {
+        if self.state.catalog[queue].name != COMMAND_QUEUE {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            Reason::OBJECT_TYPE_ERROR,
+            format!("{COMMAND_QUEUE} takes only puts that name it. Name another queue."),
+        ))
     }
 
     /// Whether a message fits behind so many others of its length that are not yet stored.
@@ -119,7 +134,7 @@ impl Engine {
     }
 
     /// For a message that is new to this broker.
-    pub(super) fn check_disk(&self, persistent: bool, length: u64) -> Result<(), Refusal> {
+    pub fn check_disk(&self, persistent: bool, length: u64) -> Result<(), Refusal> {
         let name = || &self.qmgr().name;
         let claims = || match self.state.claims.all.len() {
             0 => String::new(),
@@ -129,6 +144,7 @@ impl Engine {
         };
         let needs_log = persistent || !self.fits_in_memory(length as usize);
         let text = match () {
+            () if let Some(fault) = &self.log_fault => fault.clone(),
             () if needs_log && self.is_log_too_large() => format!(
                 "{}'s log takes {} bytes, and it has MAXLOGSZ({}). Drain some queues, or raise it with ALTER QMGR MAXLOGSZ(n).{}",
                 name(),

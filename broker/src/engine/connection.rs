@@ -19,6 +19,12 @@ use crate::objects::{Attributes, DEFAULT_CLIENT_CHANNEL, Kind, Namespace, Value}
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(u64);
 
+impl std::fmt::Display for ConnectionId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:016X}", self.0)
+    }
+}
+
 /// Why a connection ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Parting {
@@ -258,7 +264,7 @@ impl Engine {
             ] {
                 values.set(name, Value::Text(text.to_owned()));
             }
-            (format!("{:016X}", id.0), values)
+            (id.to_string(), values)
         };
         BTreeMap::from_iter(&self.connections).into_iter().map(row).collect()
     }

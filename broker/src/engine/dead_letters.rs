@@ -63,6 +63,7 @@ impl Engine {
                 ),
             ));
         }
+        self.check_not_for_commands(route.path.queue)?;
         // Its header takes room, even where its body is logged already.
         self.check_disk(persistent, 0)?;
         self.check_queue(&route, length.into(), persistent).map(|()| route.path.queue)

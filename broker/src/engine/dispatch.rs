@@ -150,6 +150,7 @@ impl Engine {
             Held { message, reader: call.number, was_asked_for, since: self.now.uptime, lease },
         );
         self.note_delivery(queue);
+        self.note_wait(slot);
         let lease_ms = lease.map(|lease| lease.length.as_millis() as u64);
 
         let (needs, output) = self.outgoing(call.number, Purpose::Delivery { delivery, lease_ms }, slot);

@@ -60,6 +60,7 @@ pub(super) struct Activity {
     /// The user who made it from a model, and so may use it.
     pub maker: Option<std::sync::Arc<str>>,
     pub pace: Pace,
+    pub meters: super::figures::QueueMeters,
     pub alarms: super::events::Alarms,
     pub tally: Tally,
     /// No warning about it is logged before this time.

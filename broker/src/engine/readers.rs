@@ -61,6 +61,7 @@ pub(super) struct Reader {
     turn: Option<(Want, u64)>,
     /// Its last output waits for this, so the next must too.
     pub after: Position,
+    pub last_settled: Duration,
 }
 
 impl Engine {
@@ -287,9 +288,10 @@ impl Engine {
     fn add_reader(&mut self, call: Call, handle: u32, path: Path, appetite: Appetite) {
         // A consumer's deliveries must follow its `Done`, which waits for the definitions.
         let after = self.state.catalog.changed_at;
-        self.connection(call.connection)
-            .readers
-            .insert(call.number, Reader { handle, path, appetite, turn: None, after });
+        self.connection(call.connection).readers.insert(
+            call.number,
+            Reader { handle, path, appetite, turn: None, after, last_settled: Duration::ZERO },
+        );
         self.handle_of(call.connection, handle).expect("the reader was admitted").readers.insert(call.number);
         self.activity_of(path.queue).readers += 1;
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 use keelmq_storage::{Extent, Position, Tail};
 
+use super::meters::Timeline;
 use super::output::Gate;
 use super::sessions::Attendances;
 use super::state::{Chunk, Kept, Object, State};
@@ -29,12 +30,16 @@ pub struct Origin<'a> {
 pub struct Recovery {
     state: State,
     steps: Steps<Extent>,
+    timeline: Timeline,
 }
 
 impl Recovery {
     pub fn replay(&mut self, extent: Extent, fields: &[u8]) -> Result<(), String> {
         let entry = Entry::decode(fields).map_err(|error| error.to_string())?;
         for (extent, Entry { record, mark }) in self.steps.admit(extent, entry) {
+            if let Record::Message { state, envelope } = &record {
+                self.timeline.mark(state.id.0, envelope.put_time);
+            }
             match record {
                 Record::Message { state, .. } if !state.persistent => {}
                 record => self.state.apply(record, Kept::Log(extent))?,
@@ -55,6 +60,7 @@ impl Recovery {
     /// Ends what the last run left open, and supplies the objects that are missing.
     pub fn finish(mut self, tail: Tail, origin: Origin) -> Result<Engine, String> {
         self.settle_bodies()?;
+        self.timeline.thin();
         self.state
             .links
             .drop_undefined()
@@ -95,6 +101,9 @@ impl Recovery {
             events: Default::default(),
             command_queue_changed: true,
             disk_space: None,
+            timeline: self.timeline,
+            timings: Default::default(),
+            log_fault: None,
             access: Default::default(),
             notices: Vec::new(),
             logged_a_body: false,

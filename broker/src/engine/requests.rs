@@ -48,6 +48,7 @@ impl Engine {
                 | Request::Browse { .. }
                 | Request::Command { .. }
                 | Request::Route { .. }
+                | Request::Status {}
                 | Request::Redrive { .. }
         );
         if number > *last {
@@ -146,7 +147,11 @@ impl Engine {
             Request::ReleaseLog {} => self.release_log(connection)?,
             Request::Settled { below } => self.settle_below(connection, below),
             Request::Heartbeat {} => {}
-            Request::Hello { .. } | Request::Goodbye {} | Request::Command { .. } | Request::Route { .. } => {
+            Request::Hello { .. }
+            | Request::Goodbye {}
+            | Request::Command { .. }
+            | Request::Route { .. }
+            | Request::Status {} => {
                 return Err(Refusal::new(Reason::PROTOCOL_ERROR, "This request has no place here."));
             }
         }

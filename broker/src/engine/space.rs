@@ -14,6 +14,11 @@ impl Engine {
         }
     }
 
+    /// While there is one, puts are refused.
+    pub fn set_log_fault(&mut self, fault: Option<String>) {
+        self.log_fault = fault;
+    }
+
     /// The bytes of the segments in use.
     pub(super) fn log_size(&self) -> u64 {
         let segments = self.tail.end().segment() - self.tail.oldest_segment() + 1

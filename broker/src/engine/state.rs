@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub use bodies::{Chunk, ChunkedBody};
 use bytes::Bytes;
-pub use catalog::{Catalog, Object, in_mqsc};
+pub use catalog::{Catalog, Object};
 pub use filters::{Filters, literal_levels};
 use foldhash::HashMap;
 use keelmq_protocol::Address;

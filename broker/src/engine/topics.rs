@@ -165,6 +165,7 @@ impl Engine {
         let destination = subscription.destination();
         let placed = subscription.check_built().and_then(|()| self.resolve(&destination)).and_then(|route| {
             let persistent = persistent && !self.state.catalog[route.path.queue].rules.temporary;
+            self.check_not_for_commands(route.path.queue)?;
             let fits =
                 self.check_queue(&route, length, persistent).and_then(|()| claim_room(route.path.queue));
             fits.inspect_err(|why| {
@@ -366,6 +367,10 @@ impl Engine {
                     format!("{new} has no parent. Give {name} a value."),
                 ))
             });
+        }
+        // IBM MQ has such objects, which stand for no topic.
+        if topic.is_empty() && new.name.starts_with("SYSTEM.") {
+            return Ok(());
         }
         check_topic(topic)
             .map_err(|why| Refusal::new(why.reason, format!("{new} needs a TOPICSTR. {}", why.text)))?;

@@ -74,7 +74,9 @@ impl Engine {
         let held = self.take_held(connection, delivery)?;
         let slot = self.state.messages.find(held.message);
         slot.into_iter().for_each(|slot| {
-            self.note_settled(self.state.queue_of(slot).id, self.now.uptime.saturating_sub(held.since))
+            let queue = self.state.queue_of(slot).id;
+            self.note_consumer_time(connection, queue, &held);
+            self.note_settled(queue, self.now.uptime.saturating_sub(held.since))
         });
         slot.ok_or_else(|| {
             let text = format!("The message of delivery {delivery} is gone, because its queue was deleted.");

@@ -55,6 +55,11 @@ pub fn authorise(engine: &mut Engine, peer: &Peer, command: &Command) -> Result<
     let (namespace, name, needed) = match command {
         _ if peer.administers => return Ok(()),
         _ if !engine.qmgr().rules.enforces_rights => return engine.require_administrator(peer, "run MQSC"),
+        Command::Define { definition, .. } | Command::Alter(definition)
+            if definition.kind == Kind::Process =>
+        {
+            return engine.require_administrator(peer, "say what a PROCESS runs");
+        }
         Command::Define { definition, like, existing } => {
             let (namespace, name) = (definition.kind.namespace(), &definition.name);
             like.iter().try_for_each(|like| engine.authorise(peer, namespace, like, Rights::DSP))?;

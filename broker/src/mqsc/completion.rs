@@ -57,7 +57,7 @@ fn values(before: &str, names: &[String]) -> Option<Vec<String>> {
         }
         Some(Type::Choice(choices)) => Some(choices.iter().map(|choice| format!("{choice})")).collect()),
         None | Some(Type::QueueName) => {
-            Some(names.iter().map(|name| format!("{})", crate::engine::in_mqsc(name))).collect())
+            Some(names.iter().map(|name| format!("{})", crate::objects::in_mqsc(name))).collect())
         }
         Some(_) => None,
     }

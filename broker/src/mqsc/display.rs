@@ -148,9 +148,7 @@ fn rehearse(engine: &Engine, query: &Query) -> Result<Report, Refusal> {
         ));
     };
     let name = |attribute| given(attribute).and_then(|text| text.parse().ok());
-    let wants_tls = engine
-        .find(Namespace::Channel, channel)
-        .is_ok_and(|channel| !channel.attributes.text("SSLCIPH").is_empty());
+    let wants_tls = !engine.find(Namespace::Channel, channel)?.attributes.text("SSLCIPH").is_empty();
     let secured = Secured {
         subject: name("SSLPEER"),
         issuer: name("SSLCERTI").unwrap_or_default(),

@@ -100,7 +100,7 @@ fn with_classes(mut report: Report, command: &Command) -> Report {
         .collect();
     match kind {
         _ if let Some(why) = kind.unbuilt() => {
-            report.warnings.push(format!("A {} is stored, and never runs. {why}", kind.keyword()))
+            report.warnings.push(format!("This {} is stored, and never runs. {why}", kind.keyword()))
         }
         Kind::ClientConnection => report.notes.push(
             "A CLNTCONN is stored, and has no effect. Give clients a JSON table, or MQSERVER.".to_owned(),

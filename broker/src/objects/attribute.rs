@@ -98,15 +98,37 @@ impl fmt::Display for Type {
     }
 }
 
+/// The parts of a message's latency.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Segment {
+    Processing,
+    Sync,
+    Wait,
+    Transit,
+    Consumer,
+}
+
+/// What is measured both of a queue and of the whole queue manager.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Figure {
+    Depth,
+    Bytes,
+    Uncommitted,
+    Age,
+    RateIn,
+    RateOut,
+    /// 0, 1 and 2 stand for p50, p95 and p99.
+    Percentile(Segment, usize),
+}
+
 /// A figure that the engine reports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {
-    Depth,
+    Figure(Figure),
     QueueSize,
     LogSize,
     Readers,
     Producers,
-    Uncommitted,
     Delayed,
     Blocked,
     Parked,

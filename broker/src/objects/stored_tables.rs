@@ -141,7 +141,7 @@ pub const TOPIC: &[Attribute] = &[
     choice("DEFPRESP", &["ASPARENT", "SYNC", "ASYNC"]), choice("PROXYSUB", &["FIRSTUSE", "FORCE"]),
     choice("PUBSCOPE", &["ASPARENT", "QMGR", "ALL"]), choice("QSGDISP", &["QMGR", "COPY", "GROUP"]),
     choice("SUBSCOPE", &["ASPARENT", "QMGR", "ALL"]), choice("TYPE", &["LOCAL"]), text("CLUSTER").warns(NO_CLUSTERS),
-    choice("MCAST", &["ASPARENT", "DISABLED", "ENABLED", "ONLY"]).warns("There is no multicast."),
+    choice("MCAST", &["ASPARENT", "DISABLED", "ENABLED", "ONLY"]),
     word("CAPEXPRY", "ASPARENT").warns("No expiry is imposed."),
 ];
 

@@ -6,6 +6,8 @@ use super::{Attributes, Kind};
 pub const DEFAULT_MODEL: &str = "SYSTEM.DEFAULT.MODEL.QUEUE";
 /// The channel of clients that name none.
 pub const DEFAULT_CLIENT_CHANNEL: &str = "SYSTEM.AUTO.SVRCONN";
+/// The channel of all that comes over HTTP.
+pub const HTTP_CHANNEL: &str = "SYSTEM.HTTP.SVRCONN";
 pub const BASE_TOPIC: &str = "SYSTEM.BASE.TOPIC";
 pub const RETAINED_QUEUE: &str = "SYSTEM.RETAINED.PUB.QUEUE";
 pub const COMMAND_QUEUE: &str = "SYSTEM.ADMIN.COMMAND.QUEUE";
@@ -28,6 +30,7 @@ const SUPPLIED: &[(Kind, &str, &str)] = &[
     (Kind::ModelQueue, "SYSTEM.DURABLE.MODEL.QUEUE", "DEFTYPE=PERMDYN MAXMSGL=100MB MAXDEPTH=999999999"),
     (Kind::ModelQueue, "SYSTEM.NDURABLE.MODEL.QUEUE", "MAXMSGL=100MB MAXDEPTH=1000000"),
     (Kind::ServerConnection, DEFAULT_CLIENT_CHANNEL, "MAXMSGL=100MB"),
+    (Kind::ServerConnection, HTTP_CHANNEL, "MAXMSGL=100MB"),
     (Kind::LocalQueue, "SYSTEM.CHANNEL.SYNCQ", ""),
     (Kind::LocalQueue, "SYSTEM.CLUSTER.TRANSMIT.QUEUE", "USAGE=XMITQ"),
     (Kind::LocalQueue, "SYSTEM.ADMIN.ACCOUNTING.QUEUE", ""),
@@ -51,7 +54,8 @@ const SUPPLIED: &[(Kind, &str, &str)] = &[
 ];
 
 /// Only a new queue manager gets these, so that an administrator can remove them for good.
-pub const SUPPLIED_RULES: [(&str, &str, &str); 3] = [
+pub const SUPPLIED_RULES: [(&str, &str, &str); 4] = [
+    (HTTP_CHANNEL, "BLOCKUSER", "USERLIST=nobody"),
     ("SYSTEM.*", "ADDRESSMAP", "ADDRESS=* USERSRC=NOACCESS"),
     ("SYSTEM.ADMIN.SVRCONN", "ADDRESSMAP", "ADDRESS=* USERSRC=CHANNEL CHCKCLNT=REQUIRED"),
     ("*", "BLOCKUSER", "USERLIST=*MQADMIN"),

@@ -3,7 +3,7 @@
 use keelmq_protocol::limits::MAX_BODY;
 
 use super::Type::{Choice, Flag, Megabytes, Name, Number, QueueName, Size, Text, Time};
-use super::{Attribute, Role, Status, Type};
+use super::{Attribute, Figure, Role, Segment, Status, Type};
 
 pub(super) const MANY: u64 = 999_999_999;
 pub(super) const WEEK: u64 = 7 * 24 * 3_600_000;
@@ -94,11 +94,9 @@ pub const QLOCAL: &[Attribute] = &[
     TRIGGER, TRIGTYPE, TRIGDPTH, TRIGMPRI, TRIGMIN, TRIGMAX, TRIGHOLD, TRIGREARM, TRIGDATA, INITQ, PROCESS,
     QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
-    Attribute::count("CURDEPTH", Status::Depth, "The messages on the queue, with those that are held or uncommitted."),
-    Attribute::count("CURFSIZE", Status::QueueSize, "The megabytes of their bodies, rounded up."),
+    Attribute::count("CURFSIZE", Status::QueueSize, "The megabytes of its bodies, rounded up."),
     Attribute::count("IPPROCS", Status::Readers, "Consumers and waiting gets."),
     Attribute::count("OPPROCS", Status::Producers, "Open handles that are producers, or have put."),
-    Attribute::count("UNCOM", Status::Uncommitted, "Puts and gets that wait for a commit."),
     Attribute::count("DELAYED", Status::Delayed, "Messages that wait out a delay or a backoff."),
     Attribute::count("BLOCKED", Status::Blocked, "Messages that wait for an earlier one with their key."),
     Attribute::count("PARKED", Status::Parked, "Messages that have failed for good, and that neither BOQNAME nor the DEADQ takes."),
@@ -144,4 +142,42 @@ pub const TRANSACTION: &[Attribute] = &[
     Attribute::shown("AGE", Time(0, u64::MAX), "The time since then."),
     Attribute::shown("PUTS", Number(0, MANY), "The messages that a commit would add."),
     Attribute::shown("GETS", Number(0, MANY), "The messages that a commit would remove."),
+];
+
+const fn figure(name: &'static str, figure: Figure, help: &'static str) -> Attribute {
+    Attribute::count(name, Status::Figure(figure), help)
+}
+
+const fn percentile(name: &'static str, segment: Segment, rank: usize, help: &'static str) -> Attribute {
+    figure(name, Figure::Percentile(segment, rank), help)
+}
+
+/// Of a local queue, and of all together.
+#[rustfmt::skip]
+pub const FIGURES: &[Attribute] = &[
+    figure("CURDEPTH", Figure::Depth, "The messages, with those that are held or uncommitted."),
+    figure("CURBYTES", Figure::Bytes, "The bytes of their bodies."),
+    figure("UNCOM", Figure::Uncommitted, "Puts and gets that wait for a commit."),
+    figure("MSGAGE", Figure::Age, "The seconds since the oldest message came."),
+    figure("RATEIN", Figure::RateIn, "Messages that come in a second."),
+    figure("RATEOUT", Figure::RateOut, "Messages that leave in a second."),
+    percentile("QTIME50", Segment::Wait, 0, "The wait on the queue, in microseconds: the median."),
+    percentile("QTIME95", Segment::Wait, 1, "Its 95th percentile."),
+    percentile("QTIME99", Segment::Wait, 2, "Its 99th percentile."),
+    percentile("APPTIME50", Segment::Consumer, 0, "The consumer's own time, in microseconds: the median."),
+    percentile("APPTIME95", Segment::Consumer, 1, "Its 95th percentile."),
+    percentile("APPTIME99", Segment::Consumer, 2, "Its 99th percentile."),
+];
+
+#[rustfmt::skip]
+pub const QMGR_FIGURES: &[Attribute] = &[
+    percentile("PROCTIME50", Segment::Processing, 0, "The broker's processing, in microseconds: the median."),
+    percentile("PROCTIME95", Segment::Processing, 1, "Its 95th percentile."),
+    percentile("PROCTIME99", Segment::Processing, 2, "Its 99th percentile."),
+    percentile("SYNCTIME50", Segment::Sync, 0, "The log's sync, in microseconds: the median."),
+    percentile("SYNCTIME95", Segment::Sync, 1, "Its 95th percentile."),
+    percentile("SYNCTIME99", Segment::Sync, 2, "Its 99th percentile."),
+    percentile("NETTIME50", Segment::Transit, 0, "A channel's transit, in microseconds: the median."),
+    percentile("NETTIME95", Segment::Transit, 1, "Its 95th percentile."),
+    percentile("NETTIME99", Segment::Transit, 2, "Its 99th percentile."),
 ];

@@ -16,6 +16,7 @@ use super::shared::{Mailbox, Shared};
 use super::wire::{LINGER, Socket, Wire};
 use super::{commands, greeting, routes};
 use crate::engine::{Call, ConnectionId, Engine, Parting, Peer};
+use crate::status::Segment;
 
 /// The most requests that are handled under one hold of the lock.
 const MAX_BATCH: usize = 512;
@@ -220,9 +221,10 @@ impl<S: Socket> Connection<S> {
             break;
         }
         if !self.batch.is_empty() {
-            let (id, batch) = (self.id, &mut self.batch);
+            let (id, batch, shared) = (self.id, &mut self.batch, &self.shared);
             let (paused, expects_body) = self.shared.with_engine(|engine| {
                 batch.drain(..).try_for_each(|piece| engine.handle(id, piece))?;
+                engine.note_time(Segment::Processing, shared.uptime().saturating_sub(engine.now().uptime));
                 Ok::<_, Refusal>((engine.pause_if_behind(id), engine.expects_body(id)))
             })?;
             self.pauses += u32::from(paused);
@@ -271,6 +273,10 @@ impl<S: Socket> Connection<S> {
                 self.answer_later(call, async move {
                     Ok((Response::Traced { steps: routes::complete(&shared, trace, 0).await }, Bytes::new()))
                 });
+            }
+            (Request::Status {}, _) => {
+                let status = shared.with_engine(|engine| engine.status_for(call.connection));
+                self.answer_later(call, super::health::report(shared, status));
             }
             (Request::Goodbye {}, _) => return Err(End::Goodbye { number }),
             _ => return Err(breach("a second Hello came").into()),
@@ -342,7 +348,11 @@ fn is_for_driver(piece: &Piece<Request>) -> bool {
     let (Piece::Whole { frame, .. } | Piece::Start { frame, .. }) = piece else { return false };
     matches!(
         frame,
-        Request::Command { .. } | Request::Route { .. } | Request::Goodbye {} | Request::Hello { .. }
+        Request::Command { .. }
+            | Request::Route { .. }
+            | Request::Status {}
+            | Request::Goodbye {}
+            | Request::Hello { .. }
     )
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Invariant: passwords are hashed one at a time and off the network's threads, so guessing stalls no message.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use argon2::Argon2;
 use argon2::password_hash::{PasswordHash, PasswordHasher, PasswordVerifier, SaltString};
 use keelmq_protocol::{Login, Quoted, Reason, Refusal};
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use super::shared::Shared;
@@ -19,6 +20,7 @@ use crate::engine::{Caller, PasswordPolicy, Peer};
 /// An address may give so many wrong passwords at once, and then one in each interval.
 const GUESSES: u32 = 10;
 const GUESS_INTERVAL: Duration = Duration::from_secs(6);
+const MAX_VERIFIED: usize = 100_000;
 
 /// Checked for an unknown user, so that the time of an answer tells nothing.
 static DECOY: LazyLock<String> = LazyLock::new(|| hash_password("").unwrap_or_default());
@@ -37,6 +39,8 @@ pub struct Door {
     /// When each address has all its guesses again. None stands for the socket.
     guesses: Mutex<HashMap<Option<IpAddr>, Instant>>,
     hashing: Arc<Semaphore>,
+    /// Digests of a stored hash with its right password. They spare each HTTP request the hashing.
+    verified: Mutex<HashSet<[u8; 32]>>,
     /// Callers over a limit that are still being told so.
     pub farewells: Semaphore,
 }
@@ -46,6 +50,7 @@ impl Default for Door {
         Self {
             connections: Mutex::default(),
             guesses: Mutex::default(),
+            verified: Mutex::default(),
             hashing: Semaphore::new(1).into(),
             farewells: Semaphore::new(256),
         }
@@ -125,6 +130,13 @@ async fn check_password(
     PasswordPolicy { hash, delay }: PasswordPolicy,
 ) -> Result<String, Refusal> {
     let (door, is_known) = (&shared.door, hash.is_some());
+
+    let digest = Sha256::new()
+        .chain_update(hash.as_deref().unwrap_or_default())
+        .chain_update([0])
+        .chain_update(&password)
+        .finalize()
+        .into();
     let turn = Arc::clone(&door.hashing).acquire_owned().await.expect("it is never closed");
     let debt = door
         .guesses
@@ -138,6 +150,9 @@ async fn check_password(
             format!("Too many wrong passwords came from this address. Try again later. {}", refusal.text),
         ));
     }
+    if door.verified.lock().contains(&digest) {
+        return Ok(user);
+    }
     let verifying = tokio::task::spawn_blocking(move || {
         let is_right = PasswordHash::new(hash.as_deref().unwrap_or(&DECOY))
             .is_ok_and(|hash| Argon2::default().verify_password(password.as_bytes(), &hash).is_ok());
@@ -145,6 +160,11 @@ async fn check_password(
     });
     let (is_right, turn) = verifying.await.expect("hashing does not panic");
     if is_right && is_known {
+        let mut verified = door.verified.lock();
+        if verified.len() == MAX_VERIFIED {
+            verified.clear();
+        }
+        verified.insert(digest);
         return Ok(user);
     }
     let now = Instant::now();

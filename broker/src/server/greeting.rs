@@ -22,7 +22,7 @@ use super::wire::{Socket, Wire};
 use super::{channel, connection, door, tls};
 use crate::engine::Caller;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+pub const DEADLINE: Duration = Duration::from_secs(10);
 /// A TLS record begins so. A frame that did would be far over the limit.
 const TLS_START: [[u8; 3]; 3] = [[0x16, 3, 1], [0x16, 3, 2], [0x16, 3, 3]];
 

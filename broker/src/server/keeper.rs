@@ -1,5 +1,6 @@
 //! The keeper thread. It runs the log's upkeep whenever a segment is sealed or emptied.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Context;
@@ -24,7 +25,24 @@ impl Host for &Shared {
 
 pub fn run(mut shared: &Shared, keeper: Keeper, folder: &Path) -> anyhow::Result<()> {
     let (mut upkeep, mut busy) = (Upkeep::new(keeper, shared.reader.clone()), true);
+    let identity = || std::fs::metadata(folder.join("manifest")).map(|file| (file.dev(), file.ino())).ok();
+    let original = identity();
     while shared.keeper_may_go_on(busy) {
+        // Writes to files that have lost their names succeed, and survive nothing.
+        let fault = (original.is_some() && identity() != original).then(|| {
+            format!(
+                "{} is gone, or was replaced. Put it back, or restore a backup and restart.",
+                folder.display()
+            )
+        });
+        if shared.vitals.note_log_fault(&fault) {
+            fault.iter().for_each(|fault| tracing::error!("{fault}"));
+            Shared::with_engine(shared, |engine| engine.set_log_fault(fault.clone()));
+        }
+        if fault.is_some() {
+            busy = false;
+            continue;
+        }
         busy = upkeep.step(&mut shared).context(STOPPED)?;
         if let Ok(disk) = rustix::fs::statvfs(folder) {
             Shared::with_engine(shared, |engine| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,7 +42,6 @@ impl Drop for SocketFile {
 }
 
 impl OwnListeners {
-    /// The caller holds the folder's lock, so a socket file that exists is a dead broker's.
     pub fn bind(address: &str, socket: PathBuf) -> anyhow::Result<Self> {
         let tcp = std::net::TcpListener::bind(address).with_context(|| {
             format!("cannot listen on {address} (choose another address with --listen HOST:PORT)")
@@ -50,10 +49,14 @@ impl OwnListeners {
         rustix::net::listen(&tcp, BACKLOG as i32)?;
         // A LISTENER may share this port. Set only after the bind, this lets no second broker in.
         rustix::net::sockopt::set_socket_reuseport(&tcp, true)?;
-        _ = std::fs::remove_file(&socket);
+        // A killed broker leaves its socket's file behind.
+        let is_socket = std::fs::symlink_metadata(&socket).is_ok_and(|file| file.file_type().is_socket());
+        if is_socket && std::os::unix::net::UnixStream::connect(&socket).is_err() {
+            _ = std::fs::remove_file(&socket);
+        }
         let unix = std::os::unix::net::UnixListener::bind(&socket).with_context(|| {
             format!(
-                "cannot make the socket {} (its path may have 107 bytes: choose the folder with --data)",
+                "cannot make the socket {} (its path may have 107 bytes: choose another with --socket)",
                 socket.display()
             )
         })?;
@@ -158,7 +161,7 @@ pub async fn stop(shared: &Shared, name: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-async fn pause_after(error: std::io::Error) {
+pub async fn pause_after(error: std::io::Error) {
     tracing::warn!("Cannot accept a connection: {error}");
     tokio::time::sleep(ACCEPT_PAUSE).await;
 }

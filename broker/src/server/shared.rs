@@ -19,10 +19,12 @@ use tokio_util::task::TaskTracker;
 use super::audit::AuditLog;
 use super::channel;
 use super::door::Door;
+use super::health::Vitals;
 use super::listeners::ListenerObjects;
 use super::routes::Questions;
 use super::tls::KeyStore;
 use crate::engine::{ConnectionId, Dial, Engine, Level, Notice, Now, Output};
+use crate::status::Segment;
 
 /// Bounds the harm of a step of the wall clock, and how long a freed disk goes unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -56,6 +58,7 @@ pub struct Shared {
     synced: Condvar,
     pub command_arrived: Notify,
     audit: AuditLog,
+    pub vitals: Vitals,
     pub door: Door,
     pub keys: KeyStore,
     pub reader: Reader,
@@ -90,6 +93,7 @@ impl Shared {
             command_arrived: Notify::new(),
             audit: AuditLog::new(data),
             door: Door::default(),
+            vitals: Vitals::default(),
             keys: KeyStore::new(data),
             reader,
             stop: CancellationToken::new(),
@@ -99,6 +103,14 @@ impl Shared {
             qmgr,
             piece_length,
         }
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn check_health(&self) -> Result<(), String> {
+        self.vitals.check(self.uptime())
     }
 
     /// Uses the engine, then passes on whatever it has for connections, the writer and the timer.
@@ -182,6 +194,7 @@ impl Shared {
             let (next_tick, dials) = self.with_core(|core| {
                 core.engine.tick();
                 let now = core.engine.now().uptime;
+                self.vitals.note_tick(now);
                 if core.next_tick <= now {
                     core.next_tick =
                         core.engine.next_tick().unwrap_or(Duration::MAX).min(now + LONGEST_SLEEP);
@@ -203,10 +216,11 @@ impl Shared {
         }
     }
 
-    pub fn report_sync(&self, position: Position) {
+    pub fn report_sync(&self, position: Position, took: Duration) {
         let mut core = self.core.lock();
         let rolled = position.segment() != core.engine.synced_to().segment();
         core.engine.synced(position);
+        core.engine.note_time(Segment::Sync, took);
         self.write_wanted.store(core.engine.needs_write(), Ordering::Relaxed);
         if rolled || core.engine.oldest_segment_is_empty() {
             core.keeper_has_work = true;

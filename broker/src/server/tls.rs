@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use keelmq_client::Tls;
-use keelmq_client::tls::{provider, read_chain, read_key, read_roots, unusable};
+use keelmq_client::tls::{provider, read_chain, read_key, read_roots, unusable, unusable_pair};
 use keelmq_protocol::Refusal;
 use rustls::ServerConfig;
 use rustls::server::{ServerSessionMemoryCache, WebPkiClientVerifier};
@@ -90,7 +90,7 @@ fn read((folder, label): &Place) -> Result<Keys, Refusal> {
     let mut server = builder
         .with_client_cert_verifier(verifier)
         .with_single_cert(read_chain(&chain)?, read_key(&key)?)
-        .map_err(|error| unusable(&key, error))?;
+        .map_err(|error| unusable_pair(&chain, &key, error))?;
     server.session_storage = ServerSessionMemoryCache::new(RESUMABLE_SESSIONS);
     Ok(Keys { server: server.into(), client: Tls::from_files(ca.as_deref(), Some((&chain, &key)))? })
 }

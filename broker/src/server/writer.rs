@@ -22,7 +22,11 @@ pub fn run(shared: &Shared, mut writer: Writer) -> anyhow::Result<()> {
         }
         let Some(frame) = shared.next_frame() else { break };
         is_brisk = idle_since.elapsed() < STAY_AWAKE;
-        shared.report_sync(writer.write(frame).context(STOPPED)?);
+        let began = shared.uptime();
+        shared.vitals.note_write(Some(began));
+        let synced = writer.write(frame).context(STOPPED)?;
+        shared.vitals.note_write(None);
+        shared.report_sync(synced, shared.uptime() - began);
         idle_since = Instant::now();
     }
     writer.close().context(STOPPED)

@@ -182,9 +182,9 @@ impl Engine {
                 .filter(|name| !name.contains(char::is_control)),
         ];
         let user = candidates.into_iter().flatten().find(|user| !user.is_empty()).unwrap_or_default();
-        self.user_block(caller, if user.is_empty() { ANONYMOUS } else { user })
+        self.user_blocks(caller, if user.is_empty() { ANONYMOUS } else { user })
             .filter(|_| has_rules && is_client)
-            .map_or(Ok(()), &mut obey)?;
+            .try_for_each(&mut obey)?;
         verdict.rule = mapping;
         if has_rules
             && !address.is_loopback()

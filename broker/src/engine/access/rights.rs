@@ -166,9 +166,14 @@ impl Engine {
         } else {
             ""
         };
+        let reach = if name == crate::objects::BASE_TOPIC {
+            " That covers every topic: for fewer, DEFINE TOPIC first and name that."
+        } else {
+            ""
+        };
         let user = peer.principal().replace('\'', "''");
         self.deny(format_args!(
-            "{peer} lacks {needed} on {} {name}.{choice} Grant it with: SET AUTHREC {profile}OBJTYPE({object_type}) PRINCIPAL('{user}') AUTHADD({needed}){warning}",
+            "{peer} lacks {needed} on {} {name}.{choice}{reach} Grant it with: SET AUTHREC {profile}OBJTYPE({object_type}) PRINCIPAL('{user}') AUTHADD({needed}){warning}",
             namespace.noun()
         ))
     }

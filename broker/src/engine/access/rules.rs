@@ -7,7 +7,8 @@ use keelmq_protocol::{DistinguishedName, Reason, Refusal, glob};
 use super::Caller;
 use crate::engine::{Engine, Object};
 use crate::objects::{
-    AddressPattern, Attributes, DEFAULT_CLIENT_CHANNEL, Kind, Namespace, Value, name_specificity,
+    AddressPattern, Attributes, DEFAULT_CLIENT_CHANNEL, HTTP_CHANNEL, Kind, Namespace, Value,
+    name_specificity,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,7 +148,7 @@ impl Engine {
     ) -> impl Iterator<Item = &'a Attributes> {
         let rules = self.objects(Namespace::Rule, "").map(|rule| &rule.attributes);
         let is_spared = move |rule: &Attributes| {
-            channel == DEFAULT_CLIENT_CHANNEL
+            [DEFAULT_CLIENT_CHANNEL, HTTP_CHANNEL].contains(&channel)
                 && rule.text("CHLAUTH") == "SYSTEM.*"
                 && rule.text("USERSRC") == "NOACCESS"
         };
@@ -161,12 +162,19 @@ impl Engine {
             .find(|rule| rule.list("ADDRLIST").any(|pattern| address_matches(pattern, caller.address)))
     }
 
-    /// Only the list with the most specific profile applies.
-    pub(super) fn user_block<'a>(&'a self, caller: &'a Caller, user: &str) -> Option<&'a Attributes> {
-        let nearest = self
-            .rules_for(caller.channel_name(), |rule_type| rule_type == "BLOCKUSER")
-            .max_by_key(|rule| name_specificity(rule.text("CHLAUTH")));
-        nearest.filter(|rule| {
+    /// Only the list with the most specific profile applies, and one that only warns hides no other.
+    pub(super) fn user_blocks<'a>(
+        &'a self,
+        caller: &'a Caller,
+        user: &str,
+    ) -> impl Iterator<Item = &'a Attributes> {
+        let nearest = |warns| {
+            let lists = self.rules_for(caller.channel_name(), |rule_type| rule_type == "BLOCKUSER");
+            lists
+                .filter(|rule| (rule.text("WARN") == "YES") == warns)
+                .max_by_key(|rule| name_specificity(rule.text("CHLAUTH")))
+        };
+        [true, false].map(nearest).into_iter().flatten().filter(move |rule| {
             rule.list("USERLIST")
                 .any(|listed| listed == user || (listed == "*MQADMIN" && self.is_administrator(user)))
         })

@@ -427,7 +427,7 @@ impl Engine {
         }
         if count > 0 {
             self.say(line, ChannelFrame::Confirm { count, number: self.state.links[line.link].number });
-            self.run(line.link).tally.count_batch(count, bytes, None);
+            self.run(line.link).tally.count_batch(count, bytes);
         }
     }
 

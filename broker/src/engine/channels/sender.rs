@@ -240,7 +240,8 @@ impl Engine {
         sender.last_active = self.now.uptime;
         self.run(line.link).dialling = Default::default();
         let transit = sender.ended.pop_front().map(|ended| self.now.uptime.saturating_sub(ended));
-        self.run(line.link).tally.count_batch(count, bytes, transit);
+        self.run(line.link).tally.count_batch(count, bytes);
+        transit.into_iter().for_each(|took| self.note_transit(line.link, took));
         Ok(())
     }
 
@@ -369,6 +370,7 @@ impl Engine {
     }
 
     fn send_message(&mut self, line: &mut Line, sender: &mut Sender, slot: Slot, terms: Terms) {
+        self.note_wait(slot);
         let (link, now, length) = (line.link, self.now, self.state.body_length(slot));
         let entry = &self.state.messages[slot];
         let (message, is_fast, place) = (entry.id, terms.fast && !entry.is_persistent(), entry.place);

@@ -6,9 +6,11 @@ use keelmq_protocol::Refusal;
 
 use super::dialling::Next;
 use super::{Role, Run, Session};
+use crate::engine::meters::Timing;
 use crate::engine::{Engine, Object};
 use crate::journal::{Id, LinkState, Wish};
 use crate::objects::{Attributes, Kind, Value};
+use crate::status::{ChannelStatus, Segment};
 
 /// A moving average in which the newest value counts an eighth.
 #[derive(Debug, Clone, Copy, Default)]
@@ -33,6 +35,7 @@ pub(super) struct Tally {
     batches: u64,
     batch_size: Recent,
     transit_micros: Recent,
+    transit: Timing,
     dead_letters: u64,
     pub dropped: u64,
     last_error: Option<Refusal>,
@@ -45,16 +48,42 @@ impl Tally {
         (self.partner, self.address) = (partner.to_owned(), address.to_owned());
     }
 
-    pub fn count_batch(&mut self, messages: u32, bytes: u64, transit: Option<Duration>) {
+    pub fn count_batch(&mut self, messages: u32, bytes: u64) {
         self.messages += u64::from(messages);
         self.bytes += bytes;
         self.batches += 1;
         self.batch_size.add(messages.into());
-        transit.into_iter().for_each(|time| self.transit_micros.add(time.as_micros() as f64));
     }
 }
 
 impl Engine {
+    pub(super) fn note_transit(&mut self, link: Id, took: Duration) {
+        let (now, tally) = (self.now.uptime, &mut self.run(link).tally);
+        tally.transit_micros.add(took.as_micros() as f64);
+        tally.transit.record(now, took);
+        self.note_time(Segment::Transit, took);
+    }
+
+    pub(in crate::engine) fn senders_of(&self, xmitq: &str) -> impl Iterator<Item = &Object> {
+        self.channels.by_xmitq.get(xmitq).into_iter().flatten().map(|channel| &self.state.catalog[*channel])
+    }
+
+    pub(in crate::engine) fn channel_figures(&self, channel: &Object) -> impl Iterator<Item = ChannelStatus> {
+        let own = self.state.links.of(channel.id).next().and_then(|link| self.channels.runs.get(&link));
+        self.channel_status(channel).into_iter().map(move |row| ChannelStatus {
+            name: channel.name.clone(),
+            r#type: channel.kind.keyword().to_owned(),
+            status: row.text("STATUS").to_owned(),
+            partner: row.text("RQMNAME").to_owned(),
+            waiting: row.number("XQMSGSA"),
+            messages: row.number("MSGS"),
+            bytes: row.number("BYTES"),
+            clients: row.number("CURINST"),
+            transit: own.and_then(|run| run.tally.transit.latency()),
+            last_error: row.text("LASTERR").to_owned(),
+        })
+    }
+
     /// Keeps it for DISPLAY CHSTATUS. The log gets each new reason, and the same one once a minute.
     pub(super) fn note_error(&mut self, link: Id, why: &Refusal) {
         self.note_error_as(link, why, "");

@@ -10,7 +10,7 @@ use keelmq_storage::{Extent, Position};
 
 use super::Filters;
 use crate::journal::{Id, Record};
-use crate::objects::{Attribute, Attributes, Kind, Namespace, Role};
+use crate::objects::{Attribute, Attributes, Kind, Namespace, Role, in_mqsc};
 
 #[derive(Debug)]
 pub struct Object {
@@ -67,15 +67,6 @@ impl std::fmt::Display for Object {
             kind if kind.is_channel() => write!(f, "CHANNEL({})", in_mqsc(&self.name)),
             kind => write!(f, "{}({})", kind.keyword(), in_mqsc(&self.name)),
         }
-    }
-}
-
-/// A name as it must be typed in MQSC, which folds unquoted names to capitals.
-pub fn in_mqsc(name: &str) -> String {
-    if name.contains(|c: char| !c.is_ascii_uppercase() && !c.is_ascii_digit() && !"./_%".contains(c)) {
-        format!("'{}'", name.replace('\'', "''"))
-    } else {
-        name.to_owned()
     }
 }
 

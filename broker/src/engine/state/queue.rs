@@ -147,6 +147,18 @@ impl Queue {
         }
     }
 
+    /// The first of each priority, among those that can be seen. The oldest is one of them.
+    pub fn heads(&self, messages: &Messages) -> impl Iterator<Item = Slot> {
+        let starts =
+            (0..=9).map(|priority| Place::new(priority, 0)).chain([Place(0)]).filter(|_| self.depth > 0);
+        starts
+            .flat_map(move |start| {
+                [&self.ready, &self.unavailable]
+                    .map(|line| line.order.after(start, |slot| messages[slot].place).next())
+            })
+            .flatten()
+    }
+
     /// Some message, whatever its status.
     pub fn any(&self) -> Option<Slot> {
         self.ready.order.first().or(self.unavailable.order.first()).or(self.hidden.first().copied())

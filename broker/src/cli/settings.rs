@@ -1,0 +1,93 @@
+//! The settings of `keelmq serve`. Each is a flag, and a key of the configuration file.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use keelmq_storage::SegmentSize;
+use serde::{Deserialize, Deserializer};
+
+const MAX_FILE: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    /// The queue manager's name [default: the data folder's, or QM1]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// The folder for the log and the socket [default: ~/.local/state/keelmq/NAME]
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+    /// The TCP address. Port 0 takes a free one [default: 127.0.0.1:1414]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// The Unix socket [default: keelmq.sock in the data folder]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// The address for REST, metrics and the console, such as 127.0.0.1:9443 [default: none]
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<String>,
+    /// A host name by which HTTP may be called without TLS. May be repeated
+    #[arg(long, value_name = "NAME")]
+    pub http_host: Vec<String>,
+    /// Take HTTP passwords from other hosts without TLS
+    #[arg(long)]
+    pub http_clear_passwords: bool,
+    /// MQSC to run at every start. An object that exists is no error
+    #[arg(long, value_name = "FILE")]
+    pub mqsc: Vec<PathBuf>,
+    /// The size of the log's files, for a new data folder [default: 16MB]
+    #[arg(long, value_name = "SIZE", value_parser = segment_size)]
+    #[serde(deserialize_with = "segment_size_in_file")]
+    pub segment_size: Option<SegmentSize>,
+    /// While another broker has the data folder, wait, and then take over
+    #[arg(long)]
+    pub standby: bool,
+    /// How to write the broker's own log [default: text]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    pub log_format: Option<LogFormat>,
+}
+
+fn segment_size(text: &str) -> Result<SegmentSize, &'static str> {
+    SegmentSize::new(super::parse_size(text)?).ok_or("write a whole number of megabytes, from 1MB to 256MB")
+}
+
+fn segment_size_in_file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SegmentSize>, D::Error> {
+    segment_size(&String::deserialize(from)?).map(Some).map_err(serde::de::Error::custom)
+}
+
+impl Settings {
+    /// Takes from the file what no flag has set. Its paths count from its own folder.
+    pub fn over_file(self, path: &Path) -> anyhow::Result<Self> {
+        let mut text = String::new();
+        let length = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE).read_to_string(&mut text));
+        ensure!(
+            (length.with_context(|| format!("cannot read {}", path.display()))? as u64) < MAX_FILE,
+            "{} is too long for a configuration",
+            path.display()
+        );
+        let file: Self = toml::from_str(&text).with_context(|| format!("cannot use {}", path.display()))?;
+        let beside = |relative: PathBuf| path.parent().unwrap_or(path).join(relative);
+        Ok(Self {
+            name: self.name.or(file.name),
+            data: self.data.or(file.data.map(beside)),
+            listen: self.listen.or(file.listen),
+            socket: self.socket.or(file.socket.map(beside)),
+            http: self.http.or(file.http),
+            http_host: [file.http_host, self.http_host].concat(),
+            http_clear_passwords: self.http_clear_passwords || file.http_clear_passwords,
+            mqsc: file.mqsc.into_iter().map(beside).chain(self.mqsc).collect(),
+            segment_size: self.segment_size.or(file.segment_size),
+            standby: self.standby || file.standby,
+            log_format: self.log_format.or(file.log_format),
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! A message as JSON, for the command line and for HTTP.
+
+use std::time::{Duration, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use keelmq_client::{Browsed, DeadLetter, Received};
+use serde_json::{Map, Value, json};
+
+fn time(time: SystemTime) -> Value {
+    json!(jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX).to_string())
+}
+
+pub fn time_of_death(letter: &DeadLetter) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(letter.time)
+}
+
+fn dead_letter_json(letter: &DeadLetter) -> Value {
+    json!({
+        "reason": letter.cause.reason.0, "reason_name": letter.cause.reason.name(), "queue": letter.intended.queue, "qmgr": letter.intended.qmgr,
+        "time": time(time_of_death(letter)), "by": letter.by, "by_qmgr": letter.by_qmgr, "text": letter.cause.text,
+    })
+}
+
+/// A field that the message lacks is left out.
+pub fn to_json(message: &Received) -> Value {
+    let mut object = json!({ "msg_id": message.id().to_string() });
+    match std::str::from_utf8(message.body()) {
+        Ok(text) => object["body"] = json!(text),
+        Err(_) => object["body_base64"] = json!(BASE64_STANDARD.encode(message.body())),
+    }
+    object.as_object_mut().into_iter().for_each(|object| object.extend(descriptor(message)));
+    object
+}
+
+/// All but the body.
+pub fn descriptor(message: &Received) -> Map<String, Value> {
+    let fields = [
+        ("msg_id", json!(message.id().to_string())),
+        ("priority", json!(message.priority())),
+        ("persistent", json!(message.is_persistent())),
+        ("backout_count", json!(message.backout_count())),
+        ("retry_count", json!(message.retry_count())),
+        ("put_time", time(message.put_time())),
+        ("properties", json!(message.properties())),
+        ("correl_id", json!(message.correl_id().map(ToString::to_string))),
+        ("key", json!(message.key())),
+        ("topic", json!(message.topic())),
+        ("retained", json!(message.topic().map(|_| message.is_retained()))),
+        ("reply_to", json!(message.reply_to().map(ToString::to_string))),
+        ("content_type", json!(message.content_type())),
+        ("expires_at", json!(message.expires_at().map(time))),
+        ("due_at", json!(message.due_at().map(time))),
+        ("last_error", json!(message.last_error())),
+        (
+            "report",
+            json!(
+                message.feedback().map(|feedback| json!({ "feedback": feedback.0, "name": feedback.name() }))
+            ),
+        ),
+        ("user", json!(message.user())),
+        ("destination", json!(message.destination().map(ToString::to_string))),
+        ("dead_letter", json!(message.dead_letter().map(dead_letter_json))),
+    ];
+    fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
+}
+
+/// What only a browse knows.
+pub fn add_standing(object: &mut Value, message: &Browsed) {
+    object["held"] = message.is_held().into();
+    object["standing"] = format!("{:?}", message.standing()).to_ascii_lowercase().into();
+}

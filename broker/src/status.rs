@@ -1,0 +1,196 @@
+//! A broker's figures at one moment. `keelmq status`, the console and the metrics all show this.
+//!
+//! Invariant: its JSON only gains fields. Times are in seconds, and rates are a second.
+
+pub mod advice;
+pub mod words;
+
+use serde::{Deserialize, Serialize};
+
+pub use crate::objects::Segment;
+
+/// The upper bounds of the histograms' buckets, in microseconds.
+pub const BOUNDS: [u64; 14] = [
+    100,
+    300,
+    1_000,
+    3_000,
+    10_000,
+    30_000,
+    100_000,
+    300_000,
+    1_000_000,
+    3_000_000,
+    10_000_000,
+    60_000_000,
+    600_000_000,
+    3_600_000_000,
+];
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Latency {
+    /// These three are of the last minute or two in which anything was timed.
+    pub p50: f64,
+    pub p95: f64,
+    pub p99: f64,
+    /// The rest are since the start.
+    pub count: u64,
+    pub sum: f64,
+    /// How many took at most each of [`BOUNDS`].
+    pub buckets: [u64; BOUNDS.len()],
+}
+
+/// A segment is None until it has been timed.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Segments {
+    pub processing: Option<Latency>,
+    pub sync: Option<Latency>,
+    pub wait: Option<Latency>,
+    pub transit: Option<Latency>,
+    pub consumer: Option<Latency>,
+}
+
+impl Segments {
+    /// Each with its key and its name.
+    pub fn all(&self) -> [(&'static str, &'static str, &Option<Latency>); 5] {
+        [
+            ("processing", "Broker processing", &self.processing),
+            ("sync", "Log sync", &self.sync),
+            ("wait", "Wait on the queue", &self.wait),
+            ("transit", "Channel transit", &self.transit),
+            ("consumer", "Consumer's own time", &self.consumer),
+        ]
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub qmgr: String,
+    pub version: String,
+    pub uptime: f64,
+    pub connections: u64,
+    pub log_bytes: u64,
+    pub disk: Option<Disk>,
+    /// Why the log takes no message now.
+    pub log_fault: Option<String>,
+    pub has_deadq: bool,
+    pub latency: Segments,
+    pub queues: Vec<QueueStatus>,
+    pub channels: Vec<ChannelStatus>,
+    /// The oldest units of work that are open.
+    pub units: Vec<UnitStatus>,
+    pub security_warnings: Vec<String>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Disk {
+    pub free: u64,
+    pub total: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Usage {
+    #[default]
+    Normal,
+    Transmission,
+    /// The DEADQ, or some queue's BOQNAME.
+    DeadLetters,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct QueueStatus {
+    pub name: String,
+    pub usage: Usage,
+    pub depth: u64,
+    pub max_depth: u64,
+    pub ready: u64,
+    pub uncommitted: u64,
+    /// Parked or damaged.
+    pub stuck: u64,
+    pub bytes: u64,
+    /// MAXFSIZE, or 0.
+    pub max_bytes: u64,
+    /// Of the messages that it holds, or last held.
+    pub mean_size: u64,
+    pub oldest_age: f64,
+    pub arrived: u64,
+    pub departed: u64,
+    pub rate_in: f64,
+    pub rate_out: f64,
+    /// MAXRATE, or 0.
+    pub max_rate: u64,
+    pub consumers: u64,
+    pub producers: u64,
+    pub wait: Option<Latency>,
+    pub consumer_time: Option<Latency>,
+    /// A lower MAXMSGL on the way to or from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub narrower: Option<LengthLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trigger_fault: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LengthLimit {
+    /// As it follows ALTER.
+    pub object: String,
+    pub limit: u64,
+    pub queue_limit: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ChannelStatus {
+    pub name: String,
+    pub r#type: String,
+    pub status: String,
+    pub partner: String,
+    /// On its transmission queue.
+    pub waiting: u64,
+    pub messages: u64,
+    pub bytes: u64,
+    pub clients: u64,
+    pub transit: Option<Latency>,
+    pub last_error: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UnitStatus {
+    pub age: f64,
+    pub user: String,
+    pub owner: UnitOwner,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UnitOwner {
+    Connection(String),
+    Xid(String),
+}
+
+/// Worst first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Critical,
+    Warning,
+    Note,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        ["critical", "warning", "note"][self as usize]
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Finding {
+    pub severity: Severity,
+    /// For programs, such as `backlog_grows`.
+    pub kind: String,
+    /// The name of the object.
+    pub subject: String,
+    pub text: String,
+    pub next_step: String,
+}

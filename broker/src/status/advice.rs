@@ -1,0 +1,419 @@
+//! Findings: what the figures mean, and what to do about it.
+
+use super::Severity::{self, Critical, Note, Warning};
+use super::words::{count, size, time};
+use super::{ChannelStatus, Disk, Finding, LengthLimit, QueueStatus, Status, UnitOwner, UnitStatus, Usage};
+use crate::objects::in_mqsc;
+
+/// In seconds: a queue that fills sooner is critical, and a wait or a unit of work that is longer is long.
+const SOON: f64 = 600.0;
+const LONG: f64 = 60.0;
+/// Fewer messages than this are no backlog, unless they are a tenth of MAXDEPTH.
+const BACKLOG: u64 = 100;
+/// Rates that differ by less than this share are taken for equal.
+const NOISE: f64 = 0.02;
+
+fn finding(
+    severity: Severity,
+    kind: &str,
+    subject: &str,
+    text: String,
+    next_step: impl Into<String>,
+) -> Finding {
+    Finding {
+        severity,
+        kind: kind.to_owned(),
+        subject: subject.to_owned(),
+        text,
+        next_step: next_step.into(),
+    }
+}
+
+pub fn findings(status: &Status) -> Vec<Finding> {
+    let mut all = of_qmgr(status);
+    for queue in &status.queues {
+        let disk = status.disk.filter(|_| !queue.name.starts_with("SYSTEM."));
+        all.extend(
+            [
+                full(queue),
+                growing(queue),
+                slow(queue),
+                unread(queue),
+                stuck(queue),
+                untriggered(queue),
+                narrow(queue),
+                outgrows(queue, disk),
+            ]
+            .into_iter()
+            .flatten(),
+        );
+    }
+    all.extend(status.channels.iter().filter_map(halted));
+    all.extend(status.units.iter().filter_map(lingering));
+    all.sort_by_key(|finding| finding.severity);
+    all
+}
+
+fn of_qmgr(status: &Status) -> Vec<Finding> {
+    let (qmgr, mut all) = (&status.qmgr, Vec::new());
+    let inflow: f64 =
+        status.queues.iter().map(|queue| (queue.rate_in - queue.rate_out) * queue.mean_size as f64).sum();
+    let make_room = "Drain the deepest queues, or free space. Puts resume by themselves.";
+    match (&status.log_fault, status.disk) {
+        (Some(fault), _) => all.push(finding(
+            Critical,
+            "puts_refused",
+            qmgr,
+            "The log takes no more messages.".to_owned(),
+            fault,
+        )),
+        (_, Some(Disk { free, .. })) if inflow * SOON > free as f64 => {
+            let text = format!(
+                "The disk has {} free, and at {} a second it is full in {}.",
+                size(free),
+                size(inflow as u64),
+                time(free as f64 / inflow)
+            );
+            all.push(finding(Critical, "disk_fills", qmgr, text, make_room));
+        }
+        (_, Some(Disk { free, total })) if free < (total / 10).min(20 << 30) => {
+            all.push(finding(
+                Warning,
+                "disk_low",
+                qmgr,
+                format!("The disk has {} free, of {}.", size(free), size(total)),
+                "Drain the deepest queues, or free space.",
+            ));
+        }
+        _ => {}
+    }
+    all.extend(
+        status.security_warnings.iter().map(|warning| {
+            finding(Warning, "security", qmgr, warning.clone(), "Undo it, unless it is meant.")
+        }),
+    );
+    if !status.has_deadq {
+        let text = format!(
+            "{qmgr} has no DEADQ, so one undeliverable message stops a channel, and a rejected one stays parked."
+        );
+        all.push(finding(Note, "no_deadq", qmgr, text, "ALTER QMGR DEADQ(SYSTEM.DEAD.LETTER.QUEUE)"));
+    }
+    all
+}
+
+impl QueueStatus {
+    fn finding(&self, severity: Severity, kind: &str, text: String, next_step: impl Into<String>) -> Finding {
+        finding(severity, kind, &self.name, text, next_step)
+    }
+
+    /// The messages that it can hold, by MAXDEPTH and MAXFSIZE.
+    fn capacity(&self) -> u64 {
+        self.max_bytes
+            .checked_div(self.mean_size)
+            .filter(|_| self.max_bytes > 0)
+            .map_or(self.max_depth, |fitting| fitting.min(self.max_depth))
+    }
+
+    /// Event queues give up their oldest, and the like: they need no consumer.
+    fn is_for_applications(&self) -> bool {
+        !self.name.starts_with("SYSTEM.") || self.name.starts_with("SYSTEM.MANAGED.")
+    }
+
+    /// With a backlog every consumer is busy, so the rate out tells what each manages.
+    fn how_to_keep_up(&self) -> String {
+        let Self { rate_in, rate_out, max_rate, consumers, .. } = *self;
+        match self.usage {
+            Usage::Transmission => "Look at its channel: start it, or raise its BATCHSZ.".to_owned(),
+            Usage::DeadLetters => {
+                format!("See why messages fail, with `keelmq browse {} --count 5`.", self.name)
+            }
+            _ if max_rate > 0 && rate_in > max_rate as f64 => {
+                let handlers = self.consumer_time.as_ref().map(|each| {
+                    format!(
+                        " That rate would take {} handlers, at {} each.",
+                        count((rate_in * each.p95).ceil()),
+                        time(each.p95)
+                    )
+                });
+                format!(
+                    "No number of consumers can keep up, because MAXRATE({max_rate}) forbids {} a second.{} Raise it, or refuse the least valuable puts with MAXWAIT and SHEDPRTY.",
+                    count(rate_in),
+                    handlers.unwrap_or_default()
+                )
+            }
+            _ if consumers == 0 => "Nobody reads it. Start its consumers.".to_owned(),
+            _ if rate_out == 0.0 => format!(
+                "Its consumers finish nothing. Look at them, and at DISPLAY QSTATUS({}).",
+                in_mqsc(&self.name)
+            ),
+            _ if rate_in <= rate_out => "More consumers would drain it sooner.".to_owned(),
+            _ => {
+                let each = rate_out / consumers as f64;
+                format!(
+                    "Keeping up takes {} consumers, at {} a second each. It has {consumers}.",
+                    count((rate_in / each).ceil()),
+                    count(each)
+                )
+            }
+        }
+    }
+}
+
+fn full(queue: &QueueStatus) -> Option<Finding> {
+    let text =
+        || format!("{} is full, with {} messages, and refuses puts.", queue.name, count(queue.depth as f64));
+    (queue.depth > 0 && queue.depth >= queue.capacity() && !queue.name.ends_with(".EVENT"))
+        .then(|| queue.finding(Critical, "queue_full", text(), queue.how_to_keep_up()))
+}
+
+fn growing(queue: &QueueStatus) -> Option<Finding> {
+    let (growth, room) = (queue.rate_in - queue.rate_out, queue.capacity().saturating_sub(queue.depth));
+    let is_backlog = queue.ready >= BACKLOG.min(queue.max_depth / 10).max(1);
+    (queue.is_for_applications() && is_backlog && room > 0 && growth > NOISE * queue.rate_in).then(|| {
+        let left = room as f64 / growth;
+        let text = format!(
+            "The backlog of {} grows by {} a second ({} in, {} out). It holds {}, and is full in {}.",
+            queue.name,
+            count(growth),
+            count(queue.rate_in),
+            count(queue.rate_out),
+            count(queue.depth as f64),
+            time(left)
+        );
+        queue.finding(
+            if left < SOON { Critical } else { Warning },
+            "backlog_grows",
+            text,
+            queue.how_to_keep_up(),
+        )
+    })
+}
+
+fn slow(queue: &QueueStatus) -> Option<Finding> {
+    let (name, ready) = (&queue.name, queue.ready as f64);
+    let text = match queue.rate_out {
+        _ if queue.usage == Usage::DeadLetters || !queue.is_for_applications() || ready == 0.0 => {
+            return None;
+        }
+        0.0 if queue.oldest_age > LONG => format!(
+            "Nothing leaves {name}. It has {} ready, and the oldest has waited {}.",
+            count(ready),
+            time(queue.oldest_age)
+        ),
+        rate if rate > 0.0 && ready / rate > LONG => format!(
+            "A new message on {name} can expect to wait {}: {} are ahead of it, and {} leave a second.",
+            time(ready / rate),
+            count(ready),
+            count(rate)
+        ),
+        _ => return None,
+    };
+    Some(queue.finding(Warning, "long_wait", text, queue.how_to_keep_up()))
+}
+
+fn unread(queue: &QueueStatus) -> Option<Finding> {
+    (queue.usage == Usage::DeadLetters && queue.depth > 0 && queue.consumers == 0).then(|| {
+        let (name, age) = (&queue.name, time(queue.oldest_age));
+        let text = format!("{name} holds messages that failed, and nobody reads it. It has {}, and the oldest came {age} ago.", count(queue.depth as f64));
+        queue.finding(Warning, "dead_letters", text, format!("See why with `keelmq browse {name}`, mend the cause, and run `keelmq replay {name}`."))
+    })
+}
+
+fn stuck(queue: &QueueStatus) -> Option<Finding> {
+    let name = &queue.name;
+    (queue.stuck > 0).then(|| {
+        let text = format!(
+            "{name} has messages that are parked or damaged, which no consumer gets: {}.",
+            count(queue.stuck as f64)
+        );
+        queue.finding(
+            Warning,
+            "stuck_messages",
+            text,
+            "Give parked ones a BOQNAME or a DEADQ with room. The broker's log names damaged ones.",
+        )
+    })
+}
+
+fn untriggered(queue: &QueueStatus) -> Option<Finding> {
+    let text = || {
+        format!(
+            "The trigger of {} starts no worker, and it has {} ready.",
+            queue.name,
+            count(queue.ready as f64)
+        )
+    };
+    queue.trigger_fault.as_ref().map(|why| queue.finding(Warning, "trigger_stalled", text(), why))
+}
+
+fn narrow(queue: &QueueStatus) -> Option<Finding> {
+    let LengthLimit { object, limit, queue_limit } = queue.narrower.as_ref()?;
+    let text = format!(
+        "{} takes bodies of {} bytes, but {object} lets only {} through.",
+        queue.name,
+        count(*queue_limit as f64),
+        count(*limit as f64)
+    );
+    Some(queue.finding(
+        Warning,
+        "length_limit",
+        text,
+        format!("ALTER {object} MAXMSGL({queue_limit}). `keelmq route` also checks other brokers."),
+    ))
+}
+
+/// ALTER says this too.
+pub fn outgrows(queue: &QueueStatus, disk: Option<Disk>) -> Option<Finding> {
+    let (needed, room) = (queue.capacity().saturating_mul(queue.mean_size), disk?.free + queue.bytes);
+    (needed > room).then(|| {
+        let text = format!(
+            "{} messages of {} on {} need {}, and the disk has room for {}. The disk would fill first, and refuse every queue's puts.",
+            count(queue.capacity() as f64), size(queue.mean_size), queue.name, size(needed), size(room)
+        );
+        queue.finding(Warning, "exceeds_disk", text, format!("Add disk, or keep MAXDEPTH under {}.", room / queue.mean_size))
+    })
+}
+
+fn halted(channel: &ChannelStatus) -> Option<Finding> {
+    let ChannelStatus { name, status, waiting, last_error, .. } = channel;
+    let start = format!("Run START CHANNEL({}).", in_mqsc(name));
+    let next_step = match status.as_str() {
+        "STOPPED" => format!("{last_error} {start}"),
+        "RETRYING" | "PAUSED" => last_error.clone(),
+        "INACTIVE" if *waiting > 0 && channel.r#type == "SDR" => start,
+        _ => return None,
+    };
+    let backlog = if *waiting > 0 {
+        format!(" Messages that wait for it: {}.", count(*waiting as f64))
+    } else {
+        String::new()
+    };
+    let severity = if *waiting > 0 { Critical } else { Warning };
+    Some(finding(
+        severity,
+        "channel_stopped",
+        name,
+        format!("Channel {name} is {status}.{backlog}"),
+        next_step.trim(),
+    ))
+}
+
+fn lingering(UnitStatus { age, user, owner }: &UnitStatus) -> Option<Finding> {
+    let (subject, state, next_step) = match owner {
+        _ if *age <= LONG => return None,
+        UnitOwner::Connection(id) => {
+            (id, "open", format!("Look at DISPLAY CONN({id}). STOP CONN({id}) rolls it back."))
+        }
+        UnitOwner::Xid(xid) => (
+            xid,
+            "prepared",
+            format!(
+                "Start its coordinator. If that is gone for good, use RESOLVE TRANSACTION({}).",
+                in_mqsc(xid)
+            ),
+        ),
+    };
+    Some(finding(
+        Warning,
+        "long_unit",
+        subject,
+        format!(
+            "A unit of work of {user} has been {state} for {}, and nobody gets its messages.",
+            time(*age)
+        ),
+        next_step,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::Latency;
+
+    fn said(queue: QueueStatus) -> String {
+        let disk = Some(Disk { free: 44_000_000_000, total: 200_000_000_000 });
+        let status = Status { queues: vec![queue], disk, has_deadq: true, ..Status::default() };
+        findings(&status)
+            .iter()
+            .map(|found| format!("{:?} {} {}\n", found.severity, found.text, found.next_step))
+            .collect()
+    }
+
+    #[track_caller]
+    fn assert_says(queue: QueueStatus, parts: &[&str]) {
+        let text = said(queue);
+        assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+    }
+
+    fn sale(depth: u64, rate_in: f64) -> QueueStatus {
+        let (name, bytes) = ("ORDERS".to_owned(), depth * 40_000);
+        QueueStatus {
+            name,
+            depth,
+            ready: depth,
+            bytes,
+            max_depth: 500_000,
+            mean_size: 40_000,
+            rate_in,
+            rate_out: 600.0,
+            consumers: 5,
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn the_flash_sale() {
+        assert_says(
+            sale(100, 3000.0),
+            &[
+                "Critical The backlog of ORDERS grows by 2,400 a second",
+                "full in 208 s",
+                "takes 25 consumers",
+            ],
+        );
+        assert_says(
+            sale(240_000, 3000.0),
+            &["full in 108 s", "expect to wait 6.7 minutes", "at 96 MB a second"],
+        );
+        assert_says(
+            sale(240_000, 800.0),
+            &["Warning The backlog of ORDERS grows by 200 a second", "takes 7 consumers"],
+        );
+        assert_says(
+            QueueStatus { max_depth: 2_000_000, ..sale(240_000, 800.0) },
+            &["need 80 GB", "under 1340000"],
+        );
+        assert_says(sale(500_000, 600.0), &["is full"]);
+        assert_eq!(said(sale(200, 605.0)), "");
+    }
+
+    #[test]
+    fn the_payment_provider() {
+        let consumer_time = Some(Latency { p95: 0.3, ..Latency::default() });
+        let queue = QueueStatus {
+            max_rate: 120,
+            rate_out: 120.0,
+            consumers: 42,
+            consumer_time,
+            mean_size: 100,
+            ..sale(8400, 140.0)
+        };
+        assert_says(
+            queue,
+            &[
+                "grows by 20 a second",
+                "MAXRATE(120) forbids 140",
+                "42 handlers, at 300 ms",
+                "expect to wait 70 s",
+            ],
+        );
+    }
+
+    #[test]
+    fn a_unit_is_named_once_it_is_old() {
+        let unit = |age| {
+            lingering(&UnitStatus { age, user: "ann".into(), owner: UnitOwner::Connection("2A".into()) })
+        };
+        assert!(unit(59.0).is_none() && unit(61.0).unwrap().next_step.contains("STOP CONN(2A)"));
+    }
+}
