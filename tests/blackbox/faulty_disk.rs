@@ -38,7 +38,14 @@ pub async fn start_named(name: &str, disk: &FakeDisk, mqsc: &str) -> Faulty {
 }
 
 /// Lets the disk go on even if the test fails, or the broker could never stop.
-struct Stall<'a>(&'a FakeDisk);
+pub struct Stall<'a>(&'a FakeDisk);
+
+impl<'a> Stall<'a> {
+    pub fn of(disk: &'a FakeDisk) -> Self {
+        disk.hold_syncs(true);
+        Self(disk)
+    }
+}
 
 impl Drop for Stall<'_> {
     fn drop(&mut self) {
@@ -62,8 +69,7 @@ async fn no_answer_or_delivery_leaves_before_its_sync() {
     queue.put(Message::new("pushes the unit's put to disk").correl_id("aside")).await.unwrap();
     queue.get().correl_id("aside").await.unwrap().unwrap().ack().await.unwrap();
 
-    disk.hold_syncs(true);
-    let stall = Stall(&disk);
+    let stall = Stall::of(&disk);
     let mut calls = [
         ("commit", unit.commit().boxed()),
         ("delivery of a committed put", take(&queue).map(|_| Ok(())).boxed()),

@@ -120,6 +120,21 @@ pub fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Run {
     Run { status: output.status.code().unwrap(), out, err }
 }
 
+/// A program that is killed when this is dropped.
+pub struct Running(std::process::Child);
+
+impl Running {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill().and(self.0.wait());
+    }
+}
+
 pub fn keelmq(broker: &BrokerProcess, arguments: &[&str], input: impl AsRef<[u8]>) -> Run {
     run(Command::new(BINARY).args(arguments).env("KEELMQ_SERVER", broker.socket()), input)
 }

@@ -143,6 +143,20 @@ async fn a_missing_program_makes_no_storm_and_an_applications_message_starts_not
 }
 
 #[tokio::test]
+async fn a_program_that_exits_at_once_is_started_again_also_after_a_restart() {
+    let mut broker =
+        broker(&format!("{BULK}\nALTER PROCESS(P) APPLICID('true')\nALTER QLOCAL(Q) TRIGTYPE(FIRST)")).await;
+    let monitor = Monitor::start(&broker);
+    let starts = || monitor.lines("log").iter().filter(|line| line.contains("Started")).count();
+    open(&broker, "Q").await.put("the only one").await.unwrap();
+    eventually("it is started again", async || starts() >= 3).await;
+    broker.kill().unwrap();
+    let before = starts();
+    broker.start_again().unwrap();
+    eventually("it is started after the restart", async || starts() >= before + 2).await;
+}
+
+#[tokio::test]
 async fn each_type_counts_only_committed_ready_messages_of_its_priority() {
     for (settings, expected) in [
         ("TRIGTYPE(FIRST)", 1),

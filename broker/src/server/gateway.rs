@@ -52,10 +52,6 @@ impl Visitor {
         self.from.ip().to_canonical().is_loopback()
     }
 
-    pub fn qmgr(&self) -> &str {
-        &self.shared.qmgr
-    }
-
     pub fn check_health(&self) -> Result<(), String> {
         self.shared.check_health()
     }
