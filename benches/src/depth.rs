@@ -9,27 +9,18 @@ use keelmq_harness::{BrokerProcess, numbered_body};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 
-use crate::keelmq::produce;
-use crate::system::Until;
+use crate::loads::PEAK;
+use crate::report::Bound::AtMost;
+use crate::report::{Report, percentile};
+use crate::systems::KeelmqSender;
+use crate::traffic::Traffic;
 
-const DEPTH: u64 = 2_000_000;
+const DEPTH: usize = 2_000_000;
 const SAMPLES: usize = 500;
 const BODY: usize = 100;
 const CONNECTIONS: usize = 5000;
 
-pub struct Depth {
-    /// The median times of a put, a get with its acknowledgement, and the same by id.
-    pub shallow: [Duration; 3],
-    pub deep: [Duration; 3],
-    pub peak_mib: f64,
-    /// At half the depth, and at all of it.
-    pub restarts: [Duration; 2],
-    pub restart_with_largest: Duration,
-    pub crowd: Duration,
-    pub crowd_mib: f64,
-}
-
-pub async fn measure(binary: &Path, scratch: &Path) -> anyhow::Result<Depth> {
+pub async fn measure(binary: &Path, scratch: &Path, report: &mut Report) -> anyhow::Result<()> {
     let mut broker = BrokerProcess::start(binary, scratch, &[])?;
     broker.mqsc("DEFINE QLOCAL(Q) MAXDEPTH(999999999)").await?;
     let queue = open(&broker).await?;
@@ -39,10 +30,11 @@ pub async fn measure(binary: &Path, scratch: &Path) -> anyhow::Result<Depth> {
     let shallow = costs(&queue, &ids[SAMPLES..]).await?;
 
     // The messages to get by id lie all through the backlog, and are read from disk.
-    let (mut ids, mut restarts, mut peak_mib) = (Vec::new(), [Duration::ZERO; 2], 0.0_f64);
+    let (mut ids, mut restarts, mut peak_mib) = (Vec::new(), [0.0; 2], 0.0_f64);
     for restart in &mut restarts {
         for _ in 0..SAMPLES / 2 {
-            produce(open(&broker).await?, numbered_body(1, BODY), 1024, Until::Count(DEPTH / SAMPLES as u64))
+            Traffic::of_count(BODY, DEPTH / SAMPLES)
+                .produce(&mut KeelmqSender::new(&open(&broker).await?).await?, 1024)
                 .await?;
             ids.extend(put_samples(&open(&broker).await?, 1).await?);
         }
@@ -50,46 +42,49 @@ pub async fn measure(binary: &Path, scratch: &Path) -> anyhow::Result<Depth> {
         *restart = time_restart(&mut broker)?;
     }
     let deep = costs(&open(&broker).await?, &ids).await?;
-    peak_mib = peak_mib.max(broker.memory()?.peak);
+    for ((call, shallow), deep) in ["put", "get", "get by id"].into_iter().zip(shallow).zip(deep) {
+        report.add(call, [("µs when shallow", shallow), ("µs when deep", deep)]);
+        report.hold(format!("{call}, as a ratio to its shallow cost"), deep / shallow, AtMost(2.0));
+    }
+    let ([half, whole], peak_mib) = (restarts, peak_mib.max(broker.memory()?.peak));
+    report.add("restart", [("ms at half the depth", half), ("ms at the whole depth", whole)]);
+    // Twice the depth in twice the time, with room for noise and for caches that no longer fit.
+    report.hold("restart, as a ratio to that at half the depth", whole / half, AtMost(3.0));
+    report.hold(PEAK, peak_mib, AtMost(256.0));
 
     let mut broker = BrokerProcess::start(binary, scratch, &[])?;
     broker.mqsc("ALTER QMGR MAXMSGL(100MB)\nDEFINE QLOCAL(Q) MAXMSGL(100MB)").await?;
     let largest = numbered_body(1, 100 << 20);
     open(&broker).await?.put(largest.clone()).await?;
-    let restart_with_largest = time_restart(&mut broker)?;
+    report.add("restart", [("ms with a message of 100 MB", time_restart(&mut broker)?)]);
     ensure!(
         open(&broker).await?.get().await?.is_some_and(|got| *got.body() == largest),
         "the long message changed"
     );
 
     let broker = BrokerProcess::start(binary, scratch, &[])?;
-    let crowd = crowd(&broker).await?;
-    Ok(Depth {
-        shallow,
-        deep,
-        peak_mib,
-        restarts,
-        restart_with_largest,
-        crowd,
-        crowd_mib: broker.memory()?.peak,
-    })
+    report.add(
+        "5,000 connections",
+        [("ms for all", crowd(&broker).await?.as_millis() as f64), (PEAK, broker.memory()?.peak)],
+    );
+    Ok(())
 }
 
 async fn open(broker: &BrokerProcess) -> anyhow::Result<Queue> {
     Ok(broker.connect().await?.queue("Q").await?)
 }
 
-fn time_restart(broker: &mut BrokerProcess) -> anyhow::Result<Duration> {
+fn time_restart(broker: &mut BrokerProcess) -> anyhow::Result<f64> {
     broker.kill()?;
     let started = Instant::now();
-    broker.start_again().map(|()| started.elapsed())
+    broker.start_again().map(|()| started.elapsed().as_millis() as f64)
 }
 
 async fn put_samples(queue: &Queue, count: usize) -> anyhow::Result<Vec<MessageId>> {
     Ok(futures_util::future::try_join_all((0..count).map(|_| queue.put(numbered_body(1, BODY)))).await?)
 }
 
-async fn costs(queue: &Queue, ids: &[MessageId]) -> anyhow::Result<[Duration; 3]> {
+async fn costs(queue: &Queue, ids: &[MessageId]) -> anyhow::Result<[f64; 3]> {
     let mut times = [const { Vec::new() }; 3];
     for id in ids {
         let started = Instant::now();
@@ -101,7 +96,7 @@ async fn costs(queue: &Queue, ids: &[MessageId]) -> anyhow::Result<[Duration; 3]
             times.push(started.elapsed());
         }
     }
-    Ok(times.map(|mut times| *times.select_nth_unstable(ids.len() / 2).1))
+    Ok(times.map(|mut times| percentile(&mut times, 50)))
 }
 
 /// Every connection is open at once, and uses two queues of its own.

@@ -1,30 +1,33 @@
-//! Measures keelmq beside Redis and the disk itself. `docs/performance.md` gives the method.
+//! Measures keelmq beside its peers, the disk and the loopback. `docs/performance.md` gives the method.
 
+mod alone;
+mod chart;
+mod contest;
 mod depth;
-mod disk;
-mod keelmq;
-mod redis;
+mod limits;
+mod loads;
 mod report;
-mod system;
+mod systems;
 mod topics;
+mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
-use keelmq_harness::{BrokerProcess, FlashSale};
 
-use crate::keelmq::Keelmq;
-use crate::redis::Redis;
-use crate::report::{Comparison, Report};
-use crate::system::{Load, System};
+use crate::contest::Contest;
+use crate::loads::{Load, SMALL};
+use crate::report::Report;
+use crate::systems::{Keelmq, Peer};
 
-const ROUND_TRIP: Duration = Duration::from_millis(20);
+/// A workload that takes longer has hung.
+const PATIENCE: Duration = Duration::from_secs(1200);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Workload {
+enum Workload {
     /// One producer, one 1 KiB put at a time
     W1,
     /// 64 connections, each one 1 KiB put at a time
@@ -33,15 +36,27 @@ pub enum Workload {
     W3,
     /// W3 with 40 KiB
     W4,
+    /// Request and reply of 2 KiB in transactions, by 32 requesters
+    W6,
+    /// Put to delivery, at 800 puts of 40 KiB a second
+    Latency,
     /// 300,000 of 1 KiB queued: memory, and the time from a kill to the first get
     W5,
     /// W3 through a channel between two brokers, and again with 20 ms of round-trip delay
     W7,
-    /// 2,000,000 small messages, 10,000 queues and 5,000 connections, on keelmq alone
+    /// W3 over TLS
+    Tls,
+    /// Non-persistent put to delivery, through the Unix socket
+    Local,
+    /// Draining a backlog that is in no cache
+    Cold,
+    /// Small messages beside one of 100 MB, and beside compaction
+    Bystander,
+    /// 2,000,000 small messages, 10,000 queues and 5,000 connections
     Depth,
-    /// 100 subscribers, and 100,000 subscriptions that do not match, on keelmq alone
+    /// 100 subscribers, and 100,000 subscriptions that do not match
     Topics,
-    /// The flash sale, on keelmq alone
+    /// The flash sale
     Sale,
 }
 
@@ -49,90 +64,130 @@ pub enum Workload {
 #[derive(Parser)]
 struct Args {
     /// The workloads to run [default: all]
+    #[arg(ignore_case = true)]
     workloads: Vec<Workload>,
+    /// The peers to start [default: those that are installed]
+    #[arg(long, value_delimiter = ',', num_args = 0..)]
+    peers: Option<Vec<Peer>>,
     /// A folder on the disk to measure. Its data is deleted afterwards
     #[arg(long, default_value = "/var/tmp")]
     scratch: PathBuf,
-    /// The length of each run
-    #[arg(long, default_value_t = 2)]
+    /// The length of each round
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..=60))]
     seconds: u64,
-    /// The median of so many runs is reported
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
-    runs: u8,
-    /// The orders of the flash sale
+    /// The median of so many rounds is reported
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// The orders of the flash sale, two thirds of which fill its queue
     #[arg(long, default_value_t = 30_000, value_parser = clap::value_parser!(u64).range(100..))]
     orders: u64,
+    /// Measure new folders
+    #[arg(long)]
+    no_warm_up: bool,
     /// The binary to measure [default: a release build of this source]
     #[arg(long)]
     keelmq: Option<PathBuf>,
+    /// The folder for results.json and speed.svg
+    #[arg(long, default_value = "target/benchmark")]
+    out: PathBuf,
     /// Report a missed target, and still exit 0
     #[arg(long)]
     no_targets: bool,
+}
+
+struct Setup {
+    binary: PathBuf,
+    scratch: PathBuf,
+    peers: Vec<Peer>,
+    length: Duration,
+    rounds: usize,
+    orders: u64,
+    warm_up: bool,
+}
+
+impl Setup {
+    async fn keelmq(&self) -> anyhow::Result<Keelmq> {
+        Keelmq::start(&self.binary, &self.scratch).await
+    }
 }
 
 /// One thread makes the load, so that it takes the same share of the machine from each system.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<ExitCode> {
     let args = Args::parse();
-    let binary = args.keelmq.clone().map_or_else(build_keelmq, Ok)?;
-    let wanted = |workload| args.workloads.is_empty() || args.workloads.contains(&workload);
-    let mut report = Report::new(disk::measure(&args.scratch)?);
-
-    let loads = [
-        (Workload::W1, Load::Puts { connections: 1 }),
-        (Workload::W2, Load::Puts { connections: 64 }),
-        (Workload::W3, Load::Through { size: 1 << 10 }),
-        (Workload::W4, Load::Through { size: 40 << 10 }),
-    ];
-    for (workload, load) in loads.into_iter().filter(|(workload, _)| wanted(*workload)) {
-        let mut runs = Vec::new();
-        for _ in 0..args.runs {
-            let keelmq = new_then_warm(Keelmq::start(&binary, &args.scratch).await?, load, &args).await?;
-            let redis = new_then_warm(Redis::start(&args.scratch).await?, load, &args).await?;
-            runs.push(Comparison { keelmq, redis });
+    let setup = Setup {
+        binary: args.keelmq.map_or_else(build_keelmq, Ok)?,
+        scratch: std::path::absolute(args.scratch)?,
+        peers: args.peers.unwrap_or_else(installed_peers),
+        length: Duration::from_secs(args.seconds),
+        rounds: args.rounds.into(),
+        orders: args.orders,
+        warm_up: !args.no_warm_up,
+    };
+    std::fs::create_dir_all(&args.out)?;
+    let (mut report, mut contest, tasks) = (Report::default(), None, tokio::task::LocalSet::new());
+    for &workload in Workload::value_variants()
+        .iter()
+        .filter(|workload| args.workloads.is_empty() || args.workloads.contains(workload))
+    {
+        report.workload = format!("{workload:?}");
+        let work =
+            tokio::time::timeout(PATIENCE, tasks.run_until(run(workload, &setup, &mut contest, &mut report)));
+        tokio::select! {
+            ended = work => ended?.with_context(|| format!("{workload:?} failed"))?,
+            // Returning drops the servers, and so deletes their data.
+            _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
         }
-        report.rates(workload, &runs);
+        report.print_workload();
+        std::fs::write(args.out.join("results.json"), serde_json::to_string_pretty(&report)?)?;
     }
-    if wanted(Workload::W5) {
-        let keelmq = system::backlog(Keelmq::start(&binary, &args.scratch).await?).await?;
-        report.backlog(keelmq, system::backlog(Redis::start(&args.scratch).await?).await?);
-    }
-    if wanted(Workload::W7) {
-        let (load, mut runs) = (Load::Through { size: 1 << 10 }, Vec::new());
-        for _ in 0..args.runs {
-            let alone = new_then_warm(Keelmq::start(&binary, &args.scratch).await?, load, &args).await?;
-            let near =
-                new_then_warm(Keelmq::start_pair(&binary, &args.scratch, None).await?, load, &args).await?;
-            let far = new_then_warm(
-                Keelmq::start_pair(&binary, &args.scratch, Some(ROUND_TRIP)).await?,
-                load,
-                &args,
-            )
-            .await?;
-            runs.push([alone, near, far]);
-        }
-        report.channel(&runs);
-    }
-    if wanted(Workload::Depth) {
-        report.depth(&depth::measure(&binary, &args.scratch).await?);
-    }
-    if wanted(Workload::Topics) {
-        report.topics(&topics::measure(&binary, &args.scratch).await?);
-    }
-    if wanted(Workload::Sale) {
-        let mut broker = BrokerProcess::start(&binary, &args.scratch, &[])?;
-        report.sale(&FlashSale { orders: args.orders }.run(&mut broker).await?);
-    }
-    Ok(if report.finish() || args.no_targets { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    std::fs::write(args.out.join("speed.svg"), chart::draw(&report)?)?;
+    println!("Targets missed: {}. The results are in {}.", report.missed(), args.out.display());
+    Ok(if report.missed() == 0 || args.no_targets { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The rate on a new folder, and again after enough traffic to wrap keelmq's log several times.
-async fn new_then_warm(mut system: impl System, load: Load, args: &Args) -> anyhow::Result<[f64; 2]> {
-    let length = Duration::from_secs(args.seconds);
-    let new = load.run(&system, length).await?;
-    system.empty().await?;
-    system::warm_up(&system).await?;
-    Ok([new, load.run(&system, length).await?])
+/// The peers run from the first workload that needs them warm until the first that does not.
+async fn run<'a>(
+    workload: Workload,
+    setup: &'a Setup,
+    running: &mut Option<Contest<'a>>,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    use Workload::*;
+    let mut contest = running.take().filter(|_| matches!(workload, W1 | W2 | W3 | W4 | W6 | Latency));
+    let mut peers = async || match contest.take() {
+        Some(contest) => Ok(contest),
+        None => Contest::with_peers(setup).await,
+    };
+    match workload {
+        W1 => running.insert(peers().await?).lone_puts(report).await,
+        W2 => running.insert(peers().await?).race(report, Load::Puts { connections: 64 }, 1.5).await,
+        W3 => running.insert(peers().await?).race(report, Load::Through { size: SMALL }, 5.0).await,
+        W4 => running.insert(peers().await?).large_bodies(report).await,
+        W6 => running.insert(peers().await?).race(report, Load::RequestReply, 3.0).await,
+        Latency => running.insert(peers().await?).latency(report).await,
+        W5 => contest::backlog(setup, report).await,
+        W7 => contest::channel(setup, report).await,
+        Tls => contest::tls(setup, report).await,
+        Local => alone::non_persistent(setup, report).await,
+        Cold => alone::cold(setup, report).await,
+        Bystander => alone::bystander(setup, report).await,
+        Depth => depth::measure(&setup.binary, &setup.scratch, report).await,
+        Topics => topics::measure(&setup.binary, &setup.scratch, report).await,
+        Sale => alone::sale(setup, report).await,
+    }
+}
+
+fn installed_peers() -> Vec<Peer> {
+    let (installed, missing): (Vec<Peer>, _) =
+        Peer::value_variants().iter().partition(|peer| which::which(peer.program()).is_ok());
+    for peer in missing {
+        println!(
+            "{} is not on PATH, and is left out. docs/performance.md says how to install it.",
+            peer.program()
+        );
+    }
+    installed
 }
 
 fn build_keelmq() -> anyhow::Result<PathBuf> {

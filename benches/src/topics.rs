@@ -1,26 +1,27 @@
 //! What subscribers cost a publication: those that get it, and those that do not.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use keelmq_harness::{BrokerProcess, numbered_body};
+use keelmq_harness::BrokerProcess;
 
-use crate::keelmq::produce;
-use crate::system::Until;
+use crate::report::Bound::AtMost;
+use crate::report::Report;
+use crate::systems::KeelmqSender;
+use crate::traffic::Traffic;
 
 const SEGMENT: u64 = 16 << 20;
 const UNRELATED: usize = 100_000;
 const ROUNDS: usize = 7;
+const TIME: &str = "ms for 20,000 publications";
 
-pub struct Topics {
-    /// The log's growth for each publication of 40 KiB, with 1 durable subscriber and with 100.
-    pub bytes: [f64; 2],
-    /// The median time for 20,000 pipelined publications of 100 bytes, without and with the unrelated subscriptions.
-    pub times: [Duration; 2],
-}
+pub async fn measure(binary: &Path, scratch: &Path, report: &mut Report) -> anyhow::Result<()> {
+    let [one, hundred] =
+        [bytes_written(binary, scratch, 1).await?, bytes_written(binary, scratch, 100).await?];
+    report
+        .add("40 KiB published", [("bytes logged for 1 subscriber", one), ("bytes logged for 100", hundred)]);
+    report.hold("ratio of the bytes", hundred / one, AtMost(2.0));
 
-pub async fn measure(binary: &Path, scratch: &Path) -> anyhow::Result<Topics> {
-    let bytes = [bytes_written(binary, scratch, 1).await?, bytes_written(binary, scratch, 100).await?];
     let brokers = [with_subscribers(binary, scratch, 1).await?, with_subscribers(binary, scratch, 1).await?];
     brokers[1].mqsc("DEFINE QLOCAL(OTHER)").await?;
     for first in (0..UNRELATED).step_by(5000) {
@@ -33,15 +34,17 @@ pub async fn measure(binary: &Path, scratch: &Path) -> anyhow::Result<Topics> {
             .collect();
         brokers[1].mqsc(&script).await?;
     }
-    let mut times = [const { Vec::new() }; 2];
+    let subjects = ["alone", "among 100,000"];
     for _ in 0..ROUNDS {
-        for (broker, times) in brokers.iter().zip(&mut times) {
+        for (broker, subject) in brokers.iter().zip(subjects) {
             let started = Instant::now();
             publish(broker, 100, 256, 20_000).await?;
-            times.push(started.elapsed());
+            report.add(subject, [(TIME, started.elapsed().as_secs_f64() * 1e3)]);
         }
     }
-    Ok(Topics { bytes, times: times.map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1) })
+    let [alone, among] = subjects.map(|subject| report.median(subject, TIME));
+    report.hold("ratio of the times", among / alone, AtMost(1.2));
+    Ok(())
 }
 
 async fn with_subscribers(binary: &Path, scratch: &Path, count: usize) -> anyhow::Result<BrokerProcess> {
@@ -56,13 +59,13 @@ async fn with_subscribers(binary: &Path, scratch: &Path, count: usize) -> anyhow
     Ok(broker)
 }
 
-async fn publish(broker: &BrokerProcess, size: usize, in_flight: usize, count: u64) -> anyhow::Result<()> {
+async fn publish(broker: &BrokerProcess, size: usize, in_flight: usize, count: usize) -> anyhow::Result<()> {
     let topic = broker.connect().await?.topic("sales/eu/results").await?;
-    produce(topic.as_queue().clone(), numbered_body(1, size), in_flight, Until::Count(count)).await.map(drop)
+    Traffic::of_count(size, count).produce(&mut KeelmqSender::new(topic.as_queue()).await?, in_flight).await
 }
 
 async fn bytes_written(binary: &Path, scratch: &Path, subscribers: usize) -> anyhow::Result<f64> {
-    const COUNT: u64 = 200;
+    const COUNT: usize = 200;
     let broker = with_subscribers(binary, scratch, subscribers).await?;
     let admin = keelmq_client::connect(broker.socket()).await?;
     let end_of_log =

@@ -4,8 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use keelmq_client::{Options, Reason, Tls};
 
-use crate::certificates::Authority;
 use crate::support::*;
+use keelmq_harness::Authority;
 
 fn once() -> Options {
     Options::new().no_reconnect()
@@ -20,7 +20,7 @@ async fn a_channel_takes_only_the_certificates_that_it_names_and_sessions_resume
     let broker =
         broker("DEF QL(Q)\nDEF CHL(S) CHLTYPE(SVRCONN) SSLCIPH(ANY_TLS13_OR_HIGHER) SSLPEER('CN=shop*')")
             .await;
-    let (ours, theirs) = (Authority::new(), Authority::new());
+    let (ours, theirs) = (Authority::generate(), Authority::generate());
     ours.equip(&broker.data(), "QM1", "127.0.0.1");
     let connect = async |tls: Tls| once().channel("S").tls(tls).connect(broker.address()).await;
 
@@ -53,7 +53,7 @@ async fn a_channel_takes_only_the_certificates_that_it_names_and_sessions_resume
 #[tokio::test]
 async fn new_certificates_serve_at_a_refresh_or_a_hangup_and_no_connection_drops() {
     let broker = broker("DEF QL(Q)").await;
-    let [first, second, third] = [(); 3].map(|()| Authority::new());
+    let [first, second, third] = [(); 3].map(|()| Authority::generate());
     let connect = async |authority| once().tls(trusting(authority, None)).connect(broker.address()).await;
     first.equip(&broker.data(), "QM1", "127.0.0.1");
     let oldest = connect(&first).await.unwrap();

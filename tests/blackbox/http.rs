@@ -7,8 +7,8 @@ use keelmq_client::Message;
 use keelmq_harness::BrokerProcess;
 use serde_json::{Value, json};
 
-use crate::certificates::Authority;
 use crate::support::*;
+use keelmq_harness::Authority;
 
 const MESSAGE: &str = "/ibmmq/rest/v3/messaging/qmgr/QM1/queue/ORDERS/message";
 const LEASES: &str = "/keelmq/v1/queues/ORDERS/leases";
@@ -171,7 +171,7 @@ async fn a_waiting_get_whose_caller_has_left_takes_nothing() {
 
 #[tokio::test]
 async fn other_sites_pages_get_nowhere_and_users_rights_and_tls_apply() {
-    let (site, authority) = (Site::start("").await, Authority::new());
+    let (site, authority) = (Site::start("").await, Authority::generate());
     curl(&format!("{}{MESSAGE}", site.url), &["-d", "forged"]).expect(403, "csrf");
     assert!(
         !site

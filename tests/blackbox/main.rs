@@ -2,7 +2,6 @@
 
 mod admission;
 mod bad_input;
-mod certificates;
 mod channel_faults;
 mod channels;
 mod command_line;

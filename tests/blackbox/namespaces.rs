@@ -4,9 +4,9 @@ use std::process::Command;
 
 use keelmq_harness::BrokerProcess;
 
-use crate::certificates::Authority;
 use crate::pairs::*;
 use crate::support::*;
+use keelmq_harness::Authority;
 
 fn must(command: &str, input: &str) {
     let words: Vec<&str> = command.split(' ').collect();
@@ -101,7 +101,7 @@ async fn a_hundred_thousand_messages_cross_partitions_between_two_hosts() {
 #[tokio::test]
 #[ignore = "needs root and iproute2: .ci/run runs it"]
 async fn two_hosts_talk_over_mutual_tls_and_refuse_anything_less() {
-    let (hosts, ours, theirs) = (two_hosts("tls"), Authority::new(), Authority::new());
+    let (hosts, ours, theirs) = (two_hosts("tls"), Authority::generate(), Authority::generate());
     let (a, b) = (hosts[0].serve("QMA"), hosts[1].serve("QMB"));
     ours.equip(&b.data(), "QMB", "10.0.0.2");
     b.mqsc("DEF QL(Q)\nDEF CHL(C) CHLTYPE(RCVR)\nDEF LISTENER(L)\nSTART LISTENER(L)").await.unwrap();

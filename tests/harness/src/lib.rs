@@ -1,9 +1,11 @@
 //! Runs the real `keelmq` binary, for the black-box tests and the benchmark.
 
+mod certificates;
 mod flash_sale;
 mod process;
 mod relay;
 
+pub use certificates::Authority;
 pub use flash_sale::{FlashSale, SaleReport};
 pub use process::{BrokerProcess, Memory, memory_of};
 pub use relay::{Cut, Relay};

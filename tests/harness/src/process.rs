@@ -81,6 +81,10 @@ impl BrokerProcess {
         log_in(self.folder.path())
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn memory(&self) -> anyhow::Result<Memory> {
         memory_of(self.child.id())
     }

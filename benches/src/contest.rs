@@ -1,0 +1,175 @@
+//! The workloads in which systems take turns, and keelmq's target in each.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::loads::{self, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL, cpu_time};
+use crate::report::Bound::{AtLeast, AtMost};
+use crate::report::{Bound, Report};
+use crate::systems::{Keelmq, Peer, System};
+use crate::traffic::Traffic;
+use crate::{Setup, limits};
+
+/// Enough to wrap every system's log several times.
+const WARM_UP_BYTES: usize = 200 << 20;
+const FAR: Duration = Duration::from_millis(20);
+/// Messages a second, if each batch of 50 waited so long for its confirmation.
+const STOP_AND_WAIT: f64 = 2500.0;
+
+/// Running systems. keelmq is the first.
+pub struct Contest<'a> {
+    setup: &'a Setup,
+    systems: Vec<Box<dyn System>>,
+}
+
+impl<'a> Contest<'a> {
+    async fn among(setup: &'a Setup, mut systems: Vec<Box<dyn System>>) -> anyhow::Result<Self> {
+        systems.insert(0, Box::new(setup.keelmq().await?));
+        for system in systems.iter().filter(|_| setup.warm_up) {
+            loads::through(&**system, Traffic::of_count(LARGE, WARM_UP_BYTES / LARGE))
+                .await
+                .context(system.name())?;
+        }
+        Ok(Self { setup, systems })
+    }
+
+    pub async fn with_peers(setup: &'a Setup) -> anyhow::Result<Self> {
+        let mut peers = Vec::new();
+        for peer in &setup.peers {
+            peers.push(peer.start(&setup.scratch).await?);
+        }
+        Self::among(setup, peers).await
+    }
+
+    /// Each round starts with another system, and ends with `measure_limits`.
+    async fn rounds(
+        &self,
+        report: &mut Report,
+        load: Load,
+        measure_limits: impl Fn(&mut Report, &Path) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        for round in 0..self.setup.rounds {
+            for system in self.systems.iter().cycle().skip(round).take(self.systems.len()) {
+                report
+                    .add(system.name(), load.run(&**system, self.setup.length).await.context(system.name())?);
+                settle(&**system, &self.setup.scratch).await?;
+            }
+            measure_limits(report, &self.setup.scratch)?;
+        }
+        Ok(())
+    }
+
+    pub async fn race(&self, report: &mut Report, load: Load, times_the_best: f64) -> anyhow::Result<()> {
+        self.rounds(report, load, |_, _| Ok(())).await?;
+        hold_against_best(report, self.others(), RATE, AtLeast(times_the_best));
+        Ok(())
+    }
+
+    pub async fn lone_puts(&self, report: &mut Report) -> anyhow::Result<()> {
+        self.rounds(report, Load::Puts { connections: 1 }, |report, scratch| {
+            let units = ["µs for a sync", "µs for a round trip", "of both a second"];
+            report.add("limit", units.into_iter().zip(limits::lone_puts(scratch)?));
+            Ok(())
+        })
+        .await?;
+        hold_against_best(report, self.others(), RATE, AtLeast(1.25));
+        let share = report.median(Keelmq::NAME, RATE) / report.median("limit", "of both a second");
+        report.hold("share of the limit", share, AtLeast(0.7));
+        Ok(())
+    }
+
+    pub async fn large_bodies(&self, report: &mut Report) -> anyhow::Result<()> {
+        const BANDWIDTH: &str = "MiB a second";
+        self.rounds(report, Load::Through { size: LARGE }, |report, scratch| {
+            report.add("synced appends", [(BANDWIDTH, limits::append_bandwidth(scratch)?)]);
+            report.add("loopback relay", [(BANDWIDTH, limits::relay_bandwidth()?)]);
+            Ok(())
+        })
+        .await?;
+        hold_against_best(report, self.others(), RATE, AtLeast(1.5));
+        let limit =
+            report.median("synced appends", BANDWIDTH).min(report.median("loopback relay", BANDWIDTH));
+        let share = report.median(Keelmq::NAME, RATE) * LARGE as f64 / f64::from(1 << 20) / limit;
+        report.hold("share of the lower limit", share, AtLeast(0.7));
+        Ok(())
+    }
+
+    pub async fn latency(&self, report: &mut Report) -> anyhow::Result<()> {
+        self.rounds(report, Load::Paced { size: LARGE, per_second: 800 }, |_, _| Ok(())).await?;
+        hold_against_best(report, self.others(), P99, AtMost(1.0));
+        Ok(())
+    }
+
+    fn others(&self) -> impl Iterator<Item = &'static str> {
+        self.systems[1..].iter().map(|system| system.name())
+    }
+}
+
+/// Lets a system's background work end, so that the next does not pay for it.
+async fn settle(system: &dyn System, scratch: &Path) -> anyhow::Result<()> {
+    for _ in 0..30 {
+        let before = cpu_time(system.pid())?;
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        if cpu_time(system.pid())? == before {
+            break;
+        }
+    }
+    Ok(rustix::fs::syncfs(std::fs::File::open(scratch)?)?)
+}
+
+fn hold_against_best(
+    report: &mut Report,
+    others: impl Iterator<Item = &'static str>,
+    unit: &str,
+    bound: Bound,
+) {
+    let ours = report.median(Keelmq::NAME, unit);
+    let ratios = others.filter_map(|name| Some((name, ours / report.find(name, unit)?)));
+    let closest =
+        ratios.min_by(
+            |(_, one), (_, other)| {
+                if let AtLeast(_) = bound { one.total_cmp(other) } else { other.total_cmp(one) }
+            },
+        );
+    if let Some((name, ratio)) = closest {
+        report.hold(format!("ratio to {name}, the best peer"), ratio, bound);
+    }
+}
+
+/// Each system starts on a new folder, alone.
+pub async fn backlog(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
+    report.add(Keelmq::NAME, loads::backlog(&mut setup.keelmq().await?, setup.rounds).await?);
+    let mut others = Vec::new();
+    for peer in &setup.peers {
+        let mut system = peer.start(&setup.scratch).await?;
+        let restarts = if *peer == Peer::Rabbitmq { 1 } else { setup.rounds };
+        report.add(system.name(), loads::backlog(&mut *system, restarts).await.context(system.name())?);
+        others.push(system.name());
+    }
+    hold_against_best(report, others.into_iter(), RESTART, AtMost(1.0));
+    report.hold(PEAK, report.median(Keelmq::NAME, PEAK), AtMost(48.0));
+    Ok(())
+}
+
+pub async fn tls(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
+    let contest = Contest::among(setup, vec![Box::new(setup.keelmq().await?.with_tls().await?)]).await?;
+    contest.rounds(report, Load::Through { size: SMALL }, |_, _| Ok(())).await?;
+    report.hold("share of W3", report.median("TLS", RATE) / report.median(Keelmq::NAME, RATE), AtLeast(0.7));
+    Ok(())
+}
+
+pub async fn channel(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
+    let mut pairs: Vec<Box<dyn System>> = Vec::new();
+    for round_trip in [None, Some(FAR)] {
+        pairs.push(Box::new(
+            setup.keelmq().await?.behind_channel(&setup.binary, &setup.scratch, round_trip).await?,
+        ));
+    }
+    Contest::among(setup, pairs).await?.rounds(report, Load::Through { size: SMALL }, |_, _| Ok(())).await?;
+    let [alone, near, far] = [Keelmq::NAME, "near", "far"].map(|name| report.median(name, RATE));
+    report.hold("near, as a share of W3", near / alone, AtLeast(0.33));
+    report.hold("far, as a ratio to waiting for each batch", far / STOP_AND_WAIT, AtLeast(10.0));
+    Ok(())
+}
