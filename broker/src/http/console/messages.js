@@ -35,7 +35,7 @@ export async function showMessages(queue, skip = 0) {
   /** @type {Descriptor[]} */
   const page = await call("GET", queuePath(queue, "messages", { skip: String(skip) }));
   const rows = page.map((message) => [
-    button(`…${message.msg_id.slice(-20)}`, "link", () => showMessage(queue, message.msg_id)),
+    button(`…${message.msg_id.slice(-16)}`, "link", () => showMessage(queue, message.msg_id)),
     new Date(message.put_time).toLocaleString(),
     badge(message.standing === "ready" ? "good" : "note", message.standing),
     String(message.priority),

@@ -75,9 +75,12 @@ function showQueues({ queues, findings }) {
   showTable("queues", headings, wanted.slice(0, MAX_ROWS).map(queueRow), filter ? "No queue matches." : "No queue is defined yet.");
 }
 
+/** What stands between backticks is a command. @param {string} text */
+const advice = (text) => make("span", { className: "quiet" }, ...text.split("`").map((part, index) => (index % 2 ? make("code", {}, part) : part)));
+
 /** @param {Status} status */
 function showFindings({ findings }) {
-  const items = findings.slice(0, MAX_FINDINGS).map(({ severity, text, next_step }) => [badge(severity, severity), make("span", {}, text), quiet(next_step)]);
+  const items = findings.slice(0, MAX_FINDINGS).map(({ severity, text, next_step }) => [badge(severity, severity), make("span", {}, text), advice(next_step)]);
   if (findings.length > MAX_FINDINGS) items.push([badge("note", "more"), make("span", {}, `keelmq status lists all ${count(findings.length)}.`)]);
   if (findings.length === 0) items.push([badge("good", "ok"), make("span", {}, "Nothing needs attention.")]);
   byId("findings").replaceChildren(...items.map((parts) => make("li", {}, ...parts)));
