@@ -85,18 +85,20 @@ pub async fn bystander(setup: &Setup, report: &mut Report) -> anyhow::Result<()>
         let keelmq = setup.keelmq().await?;
         let broker = &keelmq.broker;
         broker.mqsc("ALTER QMGR MAXMSGL(100MB)\nDEFINE QLOCAL(KEPT)\nDEFINE QLOCAL(GONE) MAXMSGL(100MB) MAXDEPTH(99999)").await?;
+        // The disk may still be discarding the last round's files.
+        tokio::time::sleep(Duration::from_secs(2)).await;
         let at_rest = async {
             let started = Instant::now();
-            tokio::time::sleep(setup.length / 2).await;
+            tokio::time::sleep(setup.length).await;
             Ok(started..Instant::now())
         };
         report.add("at rest", beside(&keelmq, setup.length, at_rest).await?);
+        report.add("a sync on a busy disk", [(P99, limits::crowded_sync(&setup.scratch)?)]);
+        tokio::time::sleep(setup.length / 2).await;
         let largest = put_largest(broker.address().to_owned(), numbered_body(1, 100 << 20));
         report.add("beside 100 MB", beside(&keelmq, setup.length, largest).await?);
         scatter(broker).await?;
-        report.add("beside compaction", beside(&keelmq, setup.length, compact(broker)).await?);
-        drop(keelmq);
-        report.add("a sync on a busy disk", [(P99, limits::crowded_sync(&setup.scratch)?)]);
+        report.add("beside compaction", beside(&keelmq, 2 * setup.length, compact(broker)).await?);
     }
     for busy in ["beside 100 MB", "beside compaction"] {
         let beyond = report.median(busy, P99) - report.median("a sync on a busy disk", P99);

@@ -23,6 +23,7 @@ mod handles;
 mod leases;
 mod logging;
 mod meters;
+mod notices;
 mod output;
 mod pacing;
 mod prepared;
@@ -37,6 +38,7 @@ mod sessions;
 mod space;
 mod state;
 mod subscriptions;
+mod timers;
 mod topics;
 mod triggers;
 mod units;
@@ -56,6 +58,8 @@ use foldhash::HashMap;
 use handles::Activity;
 use keelmq_protocol::{Refusal, Response};
 use keelmq_storage::{Frame, Position, Tail};
+use notices::Allowance;
+pub use notices::{Level, Notice};
 use output::Gate;
 pub use output::{Outgoing, Output, Purpose, Source};
 pub use recovery::{Origin, Recovery};
@@ -70,8 +74,6 @@ use crate::objects::{COMMAND_QUEUE, in_mqsc};
 const WRITE_BEHIND: usize = 256 << 10;
 /// A connection that puts is paused while this much waits for the disk.
 const MAX_WAITING: usize = 8 << 20;
-/// One tick expires or wakes at most so many messages, so that requests get their turn.
-const MESSAGES_PER_TICK: usize = 1000;
 
 /// The time, by two clocks.
 #[derive(Debug, Clone, Copy, Default)]
@@ -87,43 +89,6 @@ pub struct Now {
 pub struct Call {
     pub connection: ConnectionId,
     pub number: u64,
-}
-
-/// A line for the broker's log.
-#[derive(Debug)]
-pub struct Notice {
-    pub level: Level,
-    pub text: String,
-}
-
-/// The last two also go to the audit log.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Level {
-    Info,
-    Warning,
-    Change,
-    Refusal,
-}
-
-/// Lets a burst of lines through, and then one in each interval.
-#[derive(Debug, Clone, Copy, Default)]
-struct Allowance {
-    whole_at: Duration,
-    missed: u64,
-}
-
-impl Allowance {
-    const BURST: u32 = 200;
-
-    /// Returns how many it has left out since the last, or None to leave this one out.
-    fn take(&mut self, now: Duration, interval: Duration) -> Option<u64> {
-        if self.whole_at >= now + Self::BURST * interval {
-            self.missed += 1;
-            return None;
-        }
-        self.whole_at = now.max(self.whole_at) + interval;
-        Some(std::mem::take(&mut self.missed))
-    }
 }
 
 pub struct Engine {
@@ -231,57 +196,6 @@ impl Engine {
         }
     }
 
-    /// Does all whose time has come.
-    pub fn tick(&mut self) {
-        self.ring_channel_alarms();
-        self.ring_trigger_alarms();
-        self.end_old_sessions();
-        self.forget_old_claims();
-        for _ in 0..MESSAGES_PER_TICK {
-            match (self.first_due(&self.state.expiring), self.first_due(&self.state.delayed)) {
-                (Some(slot), _) => self.expire(slot),
-                (_, Some(slot)) => self.state.end_delay(slot),
-                _ => break,
-            }
-        }
-        self.end_leases();
-        self.unpark();
-        // What has just become ready still reaches a get whose time is up.
-        self.dispatch();
-        self.wake_queues();
-        while let Some(&(_, call)) =
-            self.deadlines.first().filter(|(deadline, _)| *deadline <= self.now.uptime)
-        {
-            self.time_out(call);
-        }
-        self.dispatch();
-    }
-
-    /// The uptime at which [`Self::tick`] next has work.
-    pub fn next_tick(&self) -> Option<Duration> {
-        let State { expiring, delayed, claims, parked, .. } = &self.state;
-        let by_wall_clock =
-            [expiring, delayed, &claims.lapsing].into_iter().filter_map(|times| Some(times.first()?.0)).min();
-        let times = [
-            by_wall_clock.map(|time| {
-                self.now.uptime.saturating_add(Duration::from_micros(time.saturating_sub(self.now.wall)))
-            }),
-            self.deadlines.first().map(|(time, _)| *time),
-            self.leases.first().map(|(time, ..)| *time),
-            self.wakes.first().map(|(time, _)| *time),
-            (!parked.is_empty()).then_some(self.next_unparking),
-            self.triggers.alarms.first().map(|(time, _)| *time),
-            self.next_channel_alarm(),
-        ];
-        times.into_iter().flatten().min()
-    }
-
-    /// The message that is first in `times`, if its time has come.
-    fn first_due(&self, times: &BTreeSet<(u64, Id)>) -> Option<state::Slot> {
-        let (_, message) = times.first().filter(|(time, _)| *time <= self.now.wall)?;
-        Some(self.state.messages.find(*message).expect("only stored messages are listed"))
-    }
-
     /// Whether [`Self::take_frame`] has a frame that is worth a sync.
     pub fn needs_write(&self) -> bool {
         self.tail.waiting() >= WRITE_BEHIND || (self.tail.waiting() > 0 && self.gate.is_waiting())
@@ -306,22 +220,11 @@ impl Engine {
         self.gate.released()
     }
 
-    pub fn take_notices(&mut self) -> Vec<Notice> {
-        std::mem::take(&mut self.notices)
-    }
-
-    fn notice(&mut self, is_warning: bool, text: String) {
-        self.audit(if is_warning { Level::Warning } else { Level::Info }, text);
-    }
-
-    pub fn audit(&mut self, level: Level, text: String) {
-        self.notices.push(Notice { level, text });
-    }
-
     /// Backpressure, after a batch of requests. True means: read no more until [`Output::Resume`].
     pub fn pause_if_behind(&mut self, connection: ConnectionId) -> bool {
         // What is in flight when the disk fills must fit in the reserve.
-        let limit = if self.compaction_behind {
+        // A long body goes one part to a sync, so that others' messages never wait behind more.
+        let limit = if self.compaction_behind || self.expects_body(connection) {
             0
         } else {
             MAX_WAITING.min(self.tail.segment_size().bytes() as usize / 2)

@@ -20,6 +20,7 @@ mod scripts;
 mod shared;
 mod startup;
 mod tls;
+mod vigil;
 mod wire;
 mod writer;
 
@@ -124,6 +125,8 @@ impl Broker {
                 scripts::run(shared, &scripts).await?;
                 tokio::spawn(command_server::run(Arc::clone(shared)));
                 tokio::spawn(reloads);
+                let watchful = Arc::clone(shared);
+                tokio::spawn(async move { watchful.vigil.keep().await });
                 _ = ready.send(());
                 listeners.serve(shared).await
             });

@@ -9,7 +9,7 @@ use crate::journal::Entry;
 
 /// One step of compaction holds the lock for at most so many records, and copies about so many bytes.
 const STEP_RECORDS: usize = 1024;
-const STEP_BYTES: u32 = 1 << 20;
+const STEP_BYTES: u32 = 256 << 10;
 
 /// What upkeep needs of the broker around it. Other work may happen before and after each call.
 pub trait Host {

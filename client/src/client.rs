@@ -175,6 +175,7 @@ impl Client {
 
     /// Stops the broker from freeing the files of its log, so that a backup can copy them. Only an
     /// administrator may. The hold ends with [`Self::release_log`], or with the connection.
+    #[doc(hidden)]
     pub async fn hold_log(&self) -> Result<HeldLog, Error> {
         match self.link().ask(Request::HoldLog {})?.await? {
             (Response::LogHeld { log }, _) => Ok(log),
@@ -183,6 +184,7 @@ impl Client {
     }
 
     /// Ends the hold. An error means that it did not last, so a copy made under it is worthless.
+    #[doc(hidden)]
     pub async fn release_log(&self) -> Result<(), Error> {
         self.link().ask(Request::ReleaseLog {})?.done().await
     }

@@ -84,8 +84,8 @@ pub use endpoint::Endpoint;
 pub use error::{Error, Retry};
 pub use get::Get;
 pub use keelmq_protocol::{
-    Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, HeldLog, Launch, MessageId, MessageStanding,
-    Outcome, OutputFormat, Persistence, Reason, Redrive, Refusal, Reports, RouteStep,
+    Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, MessageId, MessageStanding, Outcome,
+    OutputFormat, Persistence, Reason, Redrive, Refusal, Reports, RouteStep,
 };
 pub use message::Message;
 pub use producer::{Producer, Receipt};

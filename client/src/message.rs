@@ -22,7 +22,7 @@ use keelmq_protocol::{Address, CorrelId, Descriptor, Persistence, PutOptions, Re
 pub struct Message {
     pub(crate) body: Bytes,
     pub(crate) options: PutOptions,
-    pub(crate) descriptor: Descriptor,
+    pub(crate) descriptor: Box<Descriptor>,
 }
 
 impl Message {

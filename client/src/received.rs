@@ -13,8 +13,8 @@ use crate::Message;
 /// A message from the broker. A clone shares the body.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Received {
-    pub(crate) stamp: Stamp,
-    pub(crate) descriptor: Descriptor,
+    pub(crate) stamp: Box<Stamp>,
+    pub(crate) descriptor: Box<Descriptor>,
     pub(crate) body: Bytes,
 }
 

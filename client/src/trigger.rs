@@ -9,6 +9,7 @@ impl Delivery {
     ///
     /// None means that the worker is not needed any more. A message that the broker did not write gives
     /// [`crate::Reason::NOT_A_TRIGGER`].
+    #[doc(hidden)]
     pub async fn launch(&self) -> Result<Option<Launch>, Error> {
         match self.client.link().ask(Request::Launch { delivery: self.number() })?.await {
             Ok((Response::Run { launch }, _)) => Ok(Some(launch)),
@@ -21,6 +22,7 @@ impl Delivery {
 
 impl Queue {
     /// After a lost connection, declares a worker that still runs for `queue`, and takes a trigger message for it.
+    #[doc(hidden)]
     pub async fn adopt_worker(&self, queue: &str) -> Result<Delivery, Error> {
         Address { queue: queue.to_owned(), qmgr: None }.check()?;
         match self.link().ask(Request::Adopt { handle: self.handle.number, queue: queue.to_owned() })?.await?

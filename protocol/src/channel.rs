@@ -70,9 +70,9 @@ frames! {
             /// Whether it may become non-persistent to reach a temporary queue.
             may_lighten: bool,
             /// Its id and its destination, and the rest.
-            stamp: Stamp,
+            stamp: Box<Stamp>,
             /// What its sender said about it.
-            descriptor: Descriptor,
+            descriptor: Box<Descriptor>,
         } + body,
         /// Asks the receiver to commit.
         206 EndBatch {},

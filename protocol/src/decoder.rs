@@ -10,6 +10,9 @@ use bytes::{Buf, Bytes, BytesMut};
 use crate::encoding::Malformed;
 use crate::frame::{Frame, HEADER};
 
+/// The broker syncs a long body part by part, and other messages may wait for one.
+const MAX_PART: usize = 256 << 10;
+
 /// What the decoder found next.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Piece<F> {
@@ -137,7 +140,7 @@ impl<F: Frame> tokio_util::codec::Decoder for Decoder<F> {
         match self.place {
             Place::BetweenFrames => self.next_frame(input),
             Place::InBody { left } => {
-                let part = left.min(self.piece);
+                let part = left.min(self.piece).min(MAX_PART);
                 if !has_arrived(input, part) {
                     return Ok(None);
                 }

@@ -1,6 +1,6 @@
 //! The one place that calls bincode: little-endian, with variable-length integers.
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,9 +19,20 @@ pub enum Malformed {
     Trailing(usize),
 }
 
+struct Appender<'a>(&'a mut BytesMut);
+
+/// Most writes are of one byte, and inline to a store. Through `io::Write` each would be a call.
+impl bincode::enc::write::Writer for Appender<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), bincode::error::EncodeError> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
 /// Appends `value` to `out`.
 pub fn encode(value: &impl Serialize, out: &mut BytesMut) {
-    bincode::serde::encode_into_std_write(value, &mut out.writer(), bincode::config::standard())
+    bincode::serde::encode_into_writer(value, Appender(out), bincode::config::standard())
         .expect("plain data always encodes, and the buffer grows");
 }
 

@@ -32,6 +32,7 @@ pub trait Frame: Sized {
 }
 
 /// Declares an enum of frames: `kind Name { fields }`, then `+ body` if it takes one.
+/// Large fields are boxed, because even an empty answer is copied at the size of the largest.
 macro_rules! frames {
     (@takes body) => { true };
     (@takes) => { false };
@@ -41,7 +42,6 @@ macro_rules! frames {
     )* }) => {
         $(#[$meta])*
         #[derive(Debug, Clone, PartialEq, Eq)]
-        #[allow(clippy::large_enum_variant, reason = "the largest is the commonest, and a box would cost each message")]
         $visibility enum $name {
             $($(#[$variant_meta])* $variant { $($(#[$field_meta])* $field: $type),* },)*
         }
@@ -125,7 +125,7 @@ frames! {
             /// How to treat the message.
             options: PutOptions,
             /// What to tell the receiver.
-            descriptor: Descriptor,
+            descriptor: Box<Descriptor>,
         } + body,
         /// Asks for one message. Answered by `Delivery`, or refused with 2033.
         7 Get {
@@ -368,18 +368,18 @@ frames! {
             /// How long the client may hold it.
             lease_ms: Option<u64>,
             /// What the broker says about it.
-            stamp: Stamp,
+            stamp: Box<Stamp>,
             /// What the sender said about it.
-            descriptor: Descriptor,
+            descriptor: Box<Descriptor>,
         } + body,
         /// A copy of a message that stays on its queue.
         107 Browsed {
             /// Whether it could be got now, and if not, why.
             standing: MessageStanding,
             /// What the broker says about it.
-            stamp: Stamp,
+            stamp: Box<Stamp>,
             /// What the sender said about it.
-            descriptor: Descriptor,
+            descriptor: Box<Descriptor>,
         } + body,
         /// Ends the answer to `Browse`.
         108 BrowseEnd {

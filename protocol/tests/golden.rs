@@ -85,7 +85,7 @@ fn the_header_is_as_documented() {
         target: PutTarget::Address("Q".into()),
         unit: None,
         options: PutOptions::default(),
-        descriptor: Descriptor::default(),
+        descriptor: Box::default(),
     };
     let mut outbound = Outbound::default();
     outbound.push(1, &put, "hi".into());
@@ -109,7 +109,7 @@ fn requests_keep_their_bytes() {
             delay_ms: Some(2),
             retain: true,
         },
-        descriptor: descriptor(),
+        descriptor: descriptor().into(),
     };
     let redrive = |action| Request::Redrive { handle: 1, messages: vec![id], action, dry_run: true };
     let hello = |continuity| Request::Hello {
@@ -187,8 +187,17 @@ fn responses_keep_their_bytes() {
         Response::Done {},
         Response::Refused { refusal: refusal() },
         Response::Opened { name: "Q".into(), owns_queue: true },
-        Response::Delivery { delivery: 6, lease_ms: Some(7), stamp: stamp.clone(), descriptor: descriptor() },
-        Response::Browsed { standing: MessageStanding::Parked, stamp, descriptor: descriptor() },
+        Response::Delivery {
+            delivery: 6,
+            lease_ms: Some(7),
+            stamp: stamp.clone().into(),
+            descriptor: descriptor().into(),
+        },
+        Response::Browsed {
+            standing: MessageStanding::Parked,
+            stamp: stamp.into(),
+            descriptor: descriptor().into(),
+        },
         Response::BrowseEnd { next: Some(2) },
         Response::Output { outcome: Outcome::Failed },
         Response::Output { outcome: Outcome::SyntaxError },
@@ -242,8 +251,8 @@ fn channel_frames_keep_their_bytes() {
             sent_at: 4,
             hops: 5,
             may_lighten: false,
-            stamp: stamp(),
-            descriptor: descriptor(),
+            stamp: stamp().into(),
+            descriptor: descriptor().into(),
         },
         ChannelFrame::EndBatch {},
         ChannelFrame::Confirm { count: 1, number: 2 },

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use crate::Error;
 use crate::disk::{Disk, File};
 use crate::files::{OrFail, segment_name};
-use crate::format::{BLOCK, Layout, aligned};
+use crate::format::{BLOCK, Layout, MAX_FRAME, aligned};
 
 /// So many spares let gets, commits and compaction go on after the disk is full.
 pub(crate) const RESERVE: usize = 5;
@@ -16,8 +16,8 @@ pub(crate) const RESERVE: usize = 5;
 pub(crate) const MAX_SPARES: usize = 8;
 /// Only the spares that the writer needs soonest are worth zeroing.
 const ZEROED_AHEAD: usize = 2;
-/// The writer may wait for one such write, when it rolls.
-const ZERO_STEP: u32 = 1 << 20;
+/// A frame may wait at the disk for one such write.
+const ZERO_STEP: u32 = 256 << 10;
 
 struct Spare {
     number: u32,
@@ -118,9 +118,10 @@ impl Pool {
 }
 
 pub(crate) fn write_zeroes(file: &dyn File, start: u32, end: u32) -> std::io::Result<()> {
-    let mut zeroes = aligned(ZERO_STEP as usize);
-    zeroes.resize(ZERO_STEP as usize, 0);
-    (start..end).step_by(ZERO_STEP as usize).try_for_each(|offset| {
-        file.write_durably(&zeroes[..ZERO_STEP.min(end - offset) as usize], offset.into())
-    })
+    let step = end.saturating_sub(start).clamp(BLOCK, MAX_FRAME / 4);
+    let mut zeroes = aligned(step as usize);
+    zeroes.resize(step as usize, 0);
+    (start..end)
+        .step_by(step as usize)
+        .try_for_each(|offset| file.write_durably(&zeroes[..step.min(end - offset) as usize], offset.into()))
 }

@@ -6,6 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use bytes::BytesMut;
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, File};
@@ -72,6 +73,10 @@ pub fn open(
         })
     };
 
+    // The last segment is read first, so that its bytes are gone before the caller's state has grown.
+    let file = open_segment(&*disk, &layout, span.last)?;
+    let (scan, end_bytes) = scan_last(&*disk, &layout, &*file, span)?;
+
     let mut unsummarised = VecDeque::new();
     let hollow: BTreeSet<u32> = numbers_in(&names, hollow_name)
         .into_iter()
@@ -101,17 +106,11 @@ pub fn open(
         summary.records().try_for_each(&mut replay)?;
     }
     let spares = find_spares(&*disk, &layout, span, &hollow, &names)?;
-    let file = open_segment(&*disk, &layout, span.last)?;
-    let mut bytes = aligned(layout.segment_size.bytes() as usize);
-    bytes.resize(layout.segment_size.bytes() as usize, 0);
-    file.read_at(&mut bytes, 0).or_fail_segment(&*disk, "read", span.last)?;
-    let scan = scan(&*disk, &layout, span.last, &bytes, Some(span.last_index))?;
     scan.records.records(span.last).try_for_each(&mut replay)?;
 
     disk.sync_directory().or_fail(&*disk, "sync", "")?;
     manifest.update(&*disk, |_| {})?;
-    let torn_tail = repair_tail(&*disk, &layout, &*file, &bytes, &scan)?;
-    drop(bytes);
+    let torn_tail = repair_tail(&*disk, &layout, &*file, &end_bytes, &scan)?;
 
     let pool = gather_spares(&*disk, &layout, span, &spares)?;
     for name_of in [summary_name, hollow_name] {
@@ -174,6 +173,25 @@ fn open_segment(disk: &dyn Disk, layout: &Layout, number: u32) -> Result<Box<dyn
     Ok(file)
 }
 
+/// Also returns the bytes that a repair needs: the last whole frame, and then the torn one.
+fn scan_last(
+    disk: &dyn Disk,
+    layout: &Layout,
+    file: &dyn File,
+    span: Span,
+) -> Result<(Scan, BytesMut), Error> {
+    let mut bytes = vec![0; layout.segment_size.bytes() as usize];
+    file.read_at(&mut bytes, 0).or_fail_segment(disk, "read", span.last)?;
+    let scan = scan(disk, layout, span.last, &bytes, Some(span.last_index))?;
+    let end = scan.end.offset();
+    let torn = if let Ending::Torn { length } = scan.ending { length } else { 0 };
+    let needed =
+        &bytes[scan.last_frame.as_ref().map_or(end, |frame| frame.start) as usize..(end + torn) as usize];
+    let mut end_bytes = aligned(needed.len());
+    end_bytes.extend_from_slice(needed);
+    Ok((scan, end_bytes))
+}
+
 /// The segment files that the log does not need, each with whether it has the full length.
 fn find_spares(
     disk: &dyn Disk,
@@ -226,18 +244,16 @@ fn repair_tail(
     disk: &dyn Disk,
     layout: &Layout,
     file: &dyn File,
-    bytes: &[u8],
+    end_bytes: &[u8],
     scan: &Scan,
 ) -> Result<Option<TornTail>, Error> {
     let (segment, end) = (scan.end.segment(), scan.end.offset());
+    let (blocks, torn) = end_bytes.split_at(scan.last_frame.as_ref().map_or(0, ExactSizeIterator::len));
     let torn_tail = match scan.ending {
-        Ending::Torn { length } => {
-            Some(keep_aside(disk, scan.end, &bytes[end as usize..][..length as usize])?)
-        }
+        Ending::Torn { .. } => Some(keep_aside(disk, scan.end, torn)?),
         Ending::Closed | Ending::Clean => None,
     };
     if let Some(frame) = scan.last_frame.clone().filter(|_| scan.ending != Ending::Closed) {
-        let blocks = &bytes[frame.start as usize..frame.end as usize];
         file.write_durably(blocks, frame.start.into()).or_fail_segment(disk, "write", segment)?;
     }
     // The first block is left for the closing frame, which may be written only after this.

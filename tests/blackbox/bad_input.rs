@@ -213,10 +213,10 @@ async fn random_requests_never_stop_the_broker_or_strand_a_message() {
                         expiry_ms: [None, Some(1), Some(u64::MAX)][random.usize(..3)],
                         ..Default::default()
                     },
-                    descriptor: keelmq_protocol::Descriptor {
+                    descriptor: Box::new(keelmq_protocol::Descriptor {
                         correl_id: selector.correl_id,
                         ..Default::default()
-                    },
+                    }),
                 },
             };
             raw.send(number, request).await;

@@ -8,7 +8,8 @@ use std::process::{ExitCode, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::Context;
-use keelmq_client::{Backoff, Delivery, Error, Launch, Queue, Reason};
+use keelmq_client::{Backoff, Delivery, Error, Queue, Reason};
+use keelmq_protocol::Launch;
 use keelmq_protocol::Quoted;
 use rustix::process::Signal;
 use tokio::task::{Id, JoinSet};

@@ -27,7 +27,7 @@ impl Engine {
         else {
             unreachable!("it is a message")
         };
-        Some(command)
+        Some(*command)
     }
 
     /// Returns its id and persistence, unless it could not be read or is gone.

@@ -108,6 +108,11 @@ impl Timeline {
         }
     }
 
+    /// Whether the last mark already tells this, to the millisecond.
+    pub fn covers(&self, id: u64, wall: u64) -> bool {
+        self.marks.last().is_some_and(|(first, time)| *first < id && time.abs_diff(wall) < 1000)
+    }
+
     pub fn thin(&mut self) {
         self.marks.sort_by_key(|(id, _)| *id);
         let latest = self.marks.iter().map(|(_, time)| *time).max().unwrap_or_default();

@@ -20,7 +20,7 @@ pub enum Output {
         response: Response,
         body: Bytes,
     },
-    Message(Outgoing),
+    Message(Box<Outgoing>),
     Channel(Box<ChannelFrame>),
     /// The connection is to end. A client is told why.
     Close(Option<Refusal>),
@@ -38,7 +38,7 @@ impl Output {
                     refusals.iter().flatten().map(|refusal| refusal.text.len()).sum()
                 }
                 Self::Reply { body, .. } => body.len(),
-                Self::Message(message) => message.weight(),
+                Self::Message(message) => size_of::<Outgoing>() + message.weight(),
                 Self::Channel(_) => size_of::<ChannelFrame>(),
                 Self::Resume | Self::Close(_) => 0,
             }
@@ -126,7 +126,8 @@ impl Outgoing {
             // From here on, "this queue manager" would mean another.
             reply_to.qmgr.get_or_insert_with(|| qmgr.to_owned());
         }
-        let (descriptor, length) = (envelope.into_descriptor(), self.length as usize);
+        let (stamp, descriptor, length) =
+            (Box::new(stamp), Box::new(envelope.into_descriptor()), self.length as usize);
         match self.purpose {
             Purpose::Delivery { delivery, lease_ms } => out.push_start(
                 self.number,
@@ -188,7 +189,7 @@ impl Engine {
             expires_at: messages.expiry_times.get(&slot).copied(),
             header: messages.headers.get(&slot).cloned(),
         };
-        (after, Output::Message(outgoing))
+        (after, Output::Message(Box::new(outgoing)))
     }
 }
 

@@ -21,7 +21,7 @@ pub(super) struct Put {
     pub target: PutTarget,
     pub unit: Option<u64>,
     pub options: PutOptions,
-    pub descriptor: Descriptor,
+    pub descriptor: Box<Descriptor>,
 }
 
 /// A put whose body is still arriving. Its message does not exist until the last part does.
@@ -111,9 +111,9 @@ impl Engine {
         Ok(None)
     }
 
-    /// Whether the body that the connection is sending is still wanted.
+    /// Whether the connection is sending a long body that is still wanted.
     pub fn expects_body(&self, connection: ConnectionId) -> bool {
-        self.connections[&connection].long_put.is_some()
+        self.connections.get(&connection).is_some_and(|client| client.long_put.is_some())
     }
 
     pub(super) fn continue_long_put(&mut self, connection: ConnectionId, part: Bytes) {
@@ -274,7 +274,7 @@ impl Engine {
                     .as_ref()
                     .map(|topic| Box::new(Publication { topic: topic.to_string(), retained: false })),
                 origin: if peer.administers { Origin::Administrator } else { Origin::Client },
-                ..Envelope::new(self.now.wall, Arc::clone(&peer.user), put.descriptor)
+                ..Envelope::new(self.now.wall, Arc::clone(&peer.user), *put.descriptor)
             },
             body,
             unit: None,

@@ -36,8 +36,10 @@ pub struct Recovery {
 impl Recovery {
     pub fn replay(&mut self, extent: Extent, fields: &[u8]) -> Result<(), String> {
         let entry = Entry::decode(fields).map_err(|error| error.to_string())?;
-        for (extent, Entry { record, mark }) in self.steps.admit(extent, entry) {
-            if let Record::Message { state, envelope } = &record {
+        self.steps.admit(extent, entry, |extent, Entry { record, mark }| {
+            if let Record::Message { state, envelope } = &record
+                && !self.timeline.covers(state.id.0, envelope.put_time)
+            {
                 self.timeline.mark(state.id.0, envelope.put_time);
             }
             match record {
@@ -47,9 +49,9 @@ impl Recovery {
             if let Mark::Proves(proof) = mark {
                 self.state.note_proof(proof);
             }
-        }
-        self.state.became_ready.clear();
-        Ok(())
+            self.state.became_ready.clear();
+            Ok(())
+        })
     }
 
     /// The name of the queue manager that the log belongs to. None if the log is new.

@@ -40,10 +40,12 @@ impl Salvage {
     /// `is_intact` is false for a record that is known only from a summary, or whose body is damaged.
     pub fn replay(&mut self, extent: Extent, fields: &[u8], is_intact: bool) -> Result<(), String> {
         let entry = Entry::decode(fields).map_err(|error| error.to_string())?;
-        let counted: Vec<_> = self.steps.admit((extent, is_intact), entry).collect();
-        counted
-            .into_iter()
-            .try_for_each(|((extent, is_intact), entry)| self.apply(extent, entry.record, is_intact))
+        let mut steps = std::mem::take(&mut self.steps);
+        let applied = steps.admit((extent, is_intact), entry, |(extent, is_intact), entry| {
+            self.apply(extent, entry.record, is_intact)
+        });
+        self.steps = steps;
+        applied
     }
 
     fn apply(&mut self, extent: Extent, record: Record, is_intact: bool) -> Result<(), String> {

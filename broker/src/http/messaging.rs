@@ -8,7 +8,7 @@ use axum::extract::{Path, Query};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, TryStreamExt};
-use keelmq_client::{Browser, Client, Delivery, Get, Queue, Reason, Refusal};
+use keelmq_client::{Browser, Client, CorrelId, Delivery, Get, MessageId, Queue, Reason, Refusal};
 use keelmq_protocol::Quoted;
 use keelmq_protocol::limits::MAX_BODY;
 use serde::Deserialize;
@@ -34,38 +34,25 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Applies the ids that were given to a get or a browser.
+    fn narrow<T>(
+        &self,
+        all: T,
+        by_id: fn(T, MessageId) -> T,
+        by_correl_id: fn(T, CorrelId) -> T,
+    ) -> Result<T, Failure> {
+        let id = self.message_id.as_deref().map(headers::parse_message_id).transpose()?;
+        let correl_id = self.correlation_id.as_deref().map(headers::parse_correl_id);
+        Ok(correl_id.into_iter().fold(id.into_iter().fold(all, by_id), by_correl_id))
+    }
+
     fn browser(&self, queue: &Queue) -> Result<Browser, Failure> {
-        let by_id = self
-            .message_id
-            .as_deref()
-            .map(headers::parse_message_id)
-            .transpose()?
-            .into_iter()
-            .fold(queue.browse(), Browser::message_id);
-        Ok(self
-            .correlation_id
-            .as_deref()
-            .map(headers::parse_correl_id)
-            .into_iter()
-            .fold(by_id, Browser::correl_id))
+        self.narrow(queue.browse(), Browser::message_id, Browser::correl_id)
     }
 
     pub async fn take_from(&self, queue: &Queue) -> Result<Option<Delivery>, Failure> {
         let get = queue.get().wait(Duration::from_millis(self.wait.unwrap_or(0)));
-        let by_id = self
-            .message_id
-            .as_deref()
-            .map(headers::parse_message_id)
-            .transpose()?
-            .into_iter()
-            .fold(get, Get::message_id);
-        Ok(self
-            .correlation_id
-            .as_deref()
-            .map(headers::parse_correl_id)
-            .into_iter()
-            .fold(by_id, Get::correl_id)
-            .await?)
+        Ok(self.narrow(get, Get::message_id, Get::correl_id)?.await?)
     }
 }
 

@@ -45,20 +45,22 @@ impl<T> Default for Steps<T> {
 }
 
 impl<T> Steps<T> {
-    /// Returns the entries that count from here on, in order.
-    pub fn admit(&mut self, place: T, entry: Entry) -> impl Iterator<Item = (T, Entry)> {
-        let last = match (entry.mark, &entry.record) {
-            (Mark::InStep, _) => {
-                self.0.push((place, entry));
-                return self.0.drain(..0).chain(None);
+    /// Gives `apply` the entries that count from here on, in order.
+    pub fn admit<E>(
+        &mut self,
+        place: T,
+        entry: Entry,
+        mut apply: impl FnMut(T, Entry) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match (entry.mark, &entry.record) {
+            (Mark::InStep, _) => self.0.push((place, entry)),
+            (_, Record::AbandonStep) => self.0.clear(),
+            _ => {
+                self.0.drain(..).try_for_each(|(place, entry)| apply(place, entry))?;
+                apply(place, entry)?;
             }
-            (_, Record::AbandonStep) => {
-                self.0.clear();
-                None
-            }
-            _ => Some((place, entry)),
-        };
-        self.0.drain(..).chain(last)
+        }
+        Ok(())
     }
 
     /// Whether the log ends inside a step.

@@ -27,7 +27,7 @@ type Fetched = Result<keelmq_storage::Record, Error>;
 
 /// A message that could not be fetched.
 pub struct Unreadable {
-    pub message: Outgoing,
+    pub message: Box<Outgoing>,
     pub error: Error,
     /// Whether part of its frame is already on its way. The connection cannot go on then.
     pub mid_frame: bool,
@@ -39,7 +39,7 @@ pub struct Outbox {
     queue: VecDeque<Output>,
     weight: usize,
     /// A message whose long body is being sent, and the index of its next chunk.
-    streaming: Option<(Outgoing, usize)>,
+    streaming: Option<(Box<Outgoing>, usize)>,
     /// Records from disk, in the order in which they are needed.
     fetched: VecDeque<Fetched>,
     pub fetching: Option<JoinHandle<Vec<Fetched>>>,
@@ -133,7 +133,7 @@ impl Outbox {
         Ok(())
     }
 
-    fn begin(&mut self, message: Outgoing, shared: &Shared) -> Result<(), Box<Unreadable>> {
+    fn begin(&mut self, message: Box<Outgoing>, shared: &Shared) -> Result<(), Box<Unreadable>> {
         let (envelope, body) = match &message.content {
             Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
             Source::Log(pinned) => match self.fetch(pinned, message.chunks.is_empty(), &shared.reader) {
@@ -159,7 +159,7 @@ impl Outbox {
 
     fn stream(
         &mut self,
-        message: Outgoing,
+        message: Box<Outgoing>,
         mut index: usize,
         reader: &Reader,
     ) -> Result<(), Box<Unreadable>> {

@@ -23,6 +23,7 @@ use super::health::Vitals;
 use super::listeners::ListenerObjects;
 use super::routes::Questions;
 use super::tls::KeyStore;
+use super::vigil::Vigil;
 use crate::engine::{ConnectionId, Dial, Engine, Level, Notice, Now, Output};
 use crate::status::Segment;
 
@@ -59,6 +60,7 @@ pub struct Shared {
     pub command_arrived: Notify,
     audit: AuditLog,
     pub vitals: Vitals,
+    pub vigil: Vigil,
     pub door: Door,
     pub keys: KeyStore,
     pub reader: Reader,
@@ -92,6 +94,7 @@ impl Shared {
             synced: Condvar::new(),
             command_arrived: Notify::new(),
             audit: AuditLog::new(data),
+            vigil: Vigil::new(),
             door: Door::default(),
             vitals: Vitals::default(),
             keys: KeyStore::new(data),

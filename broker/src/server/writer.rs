@@ -6,6 +6,7 @@ use anyhow::Context;
 use keelmq_storage::Writer;
 
 use super::shared::Shared;
+use super::vigil;
 
 /// A client that waits for each put sends the next within this time. While frames come so briskly the
 /// writer stays awake between them, since waking an idle core costs a good part of a sync.
@@ -16,17 +17,22 @@ const STOPPED: &str = "the broker stopped, because it can confirm nothing more. 
 
 pub fn run(shared: &Shared, mut writer: Writer) -> anyhow::Result<()> {
     let (mut idle_since, mut is_brisk) = (Instant::now(), false);
+    let mut took = Duration::MAX;
     loop {
         while is_brisk && !shared.is_write_wanted() && idle_since.elapsed() < STAY_AWAKE {
             std::thread::yield_now();
         }
         let Some(frame) = shared.next_frame() else { break };
         is_brisk = idle_since.elapsed() < STAY_AWAKE;
+        if is_brisk && took < vigil::LENGTH {
+            shared.vigil.begin();
+        }
         let began = shared.uptime();
         shared.vitals.note_write(Some(began));
         let synced = writer.write(frame).context(STOPPED)?;
         shared.vitals.note_write(None);
-        shared.report_sync(synced, shared.uptime() - began);
+        took = shared.uptime() - began;
+        shared.report_sync(synced, took);
         idle_since = Instant::now();
     }
     writer.close().context(STOPPED)

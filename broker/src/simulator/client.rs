@@ -267,7 +267,7 @@ impl Client {
             delay_ms: key.map(|_| random.u64(..200)),
             ..Default::default()
         };
-        let frame = Request::Put { target, unit, options, descriptor };
+        let frame = Request::Put { target, unit, options, descriptor: descriptor.into() };
         let piece = SegmentSize::MIN.max_body() as usize;
         let pieces = if body.len() <= piece {
             vec![Piece::Whole { number, frame, body: body.into() }]

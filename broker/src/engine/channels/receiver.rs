@@ -204,8 +204,8 @@ impl Engine {
             hops: hops.saturating_add(1),
             may_lighten,
             destination,
-            stamp,
-            descriptor,
+            stamp: *stamp,
+            descriptor: *descriptor,
             length,
         })
     }

@@ -1,5 +1,6 @@
 //! Every stored message of every queue: a 64-byte entry, and side tables for what few messages have.
 
+use std::cell::OnceCell;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -86,6 +87,10 @@ impl Entry {
     pub fn is_persistent(&self) -> bool {
         matches!(self.home, Home::Persistent(_))
     }
+
+    fn hash_message_id(&self, keyed: &RandomState) -> u64 {
+        keyed.hash_one((self.queue, self.message_id))
+    }
 }
 
 /// The envelope and body of a message that is in memory alone.
@@ -112,8 +117,9 @@ impl Content {
 pub struct Messages {
     entries: Pages<Entry>,
     by_id: HashTable<Slot>,
-    /// By queue too, since all copies of a publication have one id.
-    by_message_id: HashTable<Slot>,
+    /// By queue too, since all copies of a publication have one id. It is built at its first use,
+    /// because few applications ask for a message by id.
+    by_message_id: OnceCell<HashTable<Slot>>,
     /// Clients choose part of a message id, so its hash is keyed. No result depends on the key.
     keyed: RandomState,
     pub correl_ids: HashMap<Slot, Arc<CorrelId>>,
@@ -175,16 +181,15 @@ impl Messages {
     }
 
     fn index_message_id(&mut self, slot: Slot) {
-        let hash = |slot: &Slot| {
-            let entry = &self.entries[slot.0 as usize];
-            self.keyed.hash_one((entry.queue, entry.message_id))
-        };
-        self.by_message_id.insert_unique(hash(&slot), slot, hash);
+        let Some(index) = self.by_message_id.get_mut() else { return };
+        let hash = |slot: &Slot| self.entries[slot.0 as usize].hash_message_id(&self.keyed);
+        index.insert_unique(hash(&slot), slot, hash);
     }
 
     fn unindex_message_id(&mut self, slot: Slot) {
-        let hash = self.keyed.hash_one((self[slot].queue, self[slot].message_id));
-        self.by_message_id.find_entry(hash, |other| *other == slot).expect("every entry is indexed").remove();
+        let Some(index) = self.by_message_id.get_mut() else { return };
+        let hash = self.entries[slot.0 as usize].hash_message_id(&self.keyed);
+        index.find_entry(hash, |other| *other == slot).expect("every entry is indexed").remove();
     }
 
     pub fn change_queue(&mut self, slot: Slot, queue: u32) {
@@ -226,7 +231,15 @@ impl Messages {
 
     /// In no particular order.
     pub fn with_message_id(&self, queue: u32, message_id: MessageId) -> impl Iterator<Item = Slot> {
-        let candidates = self.by_message_id.iter_hash(self.keyed.hash_one((queue, message_id)));
+        let index = self.by_message_id.get_or_init(|| {
+            let mut index = HashTable::with_capacity(self.len());
+            let hash = |slot: &Slot| self[*slot].hash_message_id(&self.keyed);
+            for slot in self.entries.keys().map(|key| Slot(key as u32)) {
+                index.insert_unique(hash(&slot), slot, hash);
+            }
+            index
+        });
+        let candidates = index.iter_hash(self.keyed.hash_one((queue, message_id)));
         candidates
             .copied()
             .filter(move |slot| (self[*slot].queue, self[*slot].message_id) == (queue, message_id))

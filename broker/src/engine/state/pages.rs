@@ -52,6 +52,13 @@ impl<T> Pages<T> {
         value
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = usize> {
+        self.pages
+            .iter()
+            .enumerate()
+            .flat_map(|(number, page)| page.iter().map(move |(key, _)| number * PAGE + key))
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
