@@ -106,6 +106,7 @@ pub struct QueueStatus {
     pub depth: u64,
     pub max_depth: u64,
     pub ready: u64,
+    pub delayed: u64,
     pub uncommitted: u64,
     /// Parked or damaged.
     pub stuck: u64,
@@ -125,6 +126,10 @@ pub struct QueueStatus {
     pub producers: u64,
     pub wait: Option<Latency>,
     pub consumer_time: Option<Latency>,
+    /// GET(DISABLED).
+    pub refuses_gets: bool,
+    /// A transmission queue that no channel names.
+    pub lacks_channel: bool,
     /// A lower MAXMSGL on the way to or from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub narrower: Option<LengthLimit>,

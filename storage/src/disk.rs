@@ -23,6 +23,10 @@ pub trait Disk: Send + Sync {
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     /// Removes a name. An open file stays readable.
     fn remove(&self, name: &str) -> io::Result<()>;
+    /// Removes a long file that nobody has open.
+    fn discard(&self, name: &str) -> io::Result<()> {
+        self.remove(name)
+    }
     /// Makes the names durable.
     fn sync_directory(&self) -> io::Result<()>;
     /// The file's full path, for messages.

@@ -118,16 +118,12 @@ impl Keeper {
     pub fn release(&mut self, segment: Arc<Segment>) -> Result<(), Error> {
         let Files { disk, layout, pool, .. } = &*self.files;
         let number = segment.number();
-        match Arc::try_unwrap(segment) {
+        let removed = match Arc::try_unwrap(segment) {
             // Its reader keeps the open file, whose blocks the file system frees after it.
-            Err(pinned) => _ = pinned.file(&**disk)?,
-            Ok(_) => {
-                let mut pool = pool.lock();
-                if pool.len() < MAX_SPARES {
-                    return pool.add_used(&**disk, layout, number, true);
-                }
-            }
-        }
-        disk.remove(&segment_name(number)).or_fail_segment(&**disk, "remove", number)
+            Err(pinned) => pinned.file(&**disk).map(|_| disk.remove(&segment_name(number)))?,
+            Ok(_) if pool.lock().len() < MAX_SPARES => return pool.lock().add_used(&**disk, layout, number, true),
+            Ok(_) => disk.discard(&segment_name(number)),
+        };
+        removed.or_fail_segment(&**disk, "remove", number)
     }
 }

@@ -291,3 +291,14 @@ fn a_real_folder_has_one_owner_and_keeps_its_records() {
     assert_eq!(found, extents);
     assert_eq!(read(&log, extents[0]).unwrap(), body(0, 60_000));
 }
+
+#[test]
+fn discarding_a_file_spares_a_hard_link_to_it() {
+    use keelmq_storage::disk::{Disk, Folder};
+    let folder = tempfile::tempdir().unwrap();
+    let disk = Folder::lock(folder.path()).unwrap();
+    ["alone", "shared"].into_iter().for_each(|name| drop(disk.create(name, 3 << 20).unwrap()));
+    std::fs::hard_link(folder.path().join("shared"), folder.path().join("copy")).unwrap();
+    disk.discard("alone").and(disk.discard("shared")).unwrap();
+    assert_eq!((disk.list().unwrap(), disk.open("copy").unwrap().length().unwrap()), (vec!["copy".to_owned()], 3 << 20));
+}

@@ -26,7 +26,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
     after_help = "SIGTERM and Ctrl-C stop it cleanly, and SIGHUP reads its certificates again. KEELMQ_LOG=debug logs each connection."
 )]
 pub struct Args {
-    /// A TOML file with any of these flags as keys. A flag comes before its key
+    /// A TOML file with any of these flags as keys. A flag overrides its key
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]

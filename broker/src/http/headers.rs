@@ -140,7 +140,7 @@ pub fn of_message(message: &Received, version: Version) -> HeaderMap {
     let encode = |(name, text): (&str, Option<String>)| {
         Some((
             HeaderName::try_from(name).ok()?,
-            HeaderValue::try_from(text?.replace(char::is_control, " ")).ok()?,
+            HeaderValue::from_bytes(text?.replace(char::is_control, " ").as_bytes()).ok()?,
         ))
     };
     fields.into_iter().chain([properties]).filter_map(encode).collect()

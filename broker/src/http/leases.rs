@@ -70,14 +70,13 @@ pub async fn take(
     Ok(response)
 }
 
-async fn hold(delivery: Delivery, length: Duration, mut orders: mpsc::Receiver<Orders>) {
-    let mut left = length;
+async fn hold(delivery: Delivery, mut length: Duration, mut orders: mpsc::Receiver<Orders>) {
     // The queue's own LEASE must not end it sooner.
-    while delivery.extend_lease(2 * left).await.is_ok() {
-        match tokio::time::timeout(left, orders.recv()).await {
+    while delivery.extend_lease(2 * length).await.is_ok() {
+        match tokio::time::timeout(length, orders.recv()).await {
             Ok(Some((Order::Extend(asked), answer))) => {
-                left = asked.unwrap_or(length);
-                _ = answer.send(delivery.extend_lease(2 * left).await);
+                length = asked.unwrap_or(length);
+                _ = answer.send(delivery.extend_lease(2 * length).await);
             }
             Ok(Some((Order::Settle(verdict), answer))) => {
                 return drop(answer.send(delivery.settle_as(&verdict).await));
@@ -104,12 +103,12 @@ pub struct Times {
     lease: Option<u64>,
 }
 
-/// The token is the right to settle. The body is the error that a retry or a reject keeps.
+/// The token is the right to settle, and no connection is made: at their limit, settling is what frees one.
+/// The body is the error that a retry or a reject keeps.
 pub async fn settle(
     site: Shared,
     Path((token, verb)): Path<(String, Verb)>,
     Query(times): Query<Times>,
-    _: Admitted,
     body: Body,
 ) -> Result<StatusCode, Failure> {
     let error = String::from_utf8_lossy(&site.read(body, MAX_SCRIPT).await?.0).into_owned();

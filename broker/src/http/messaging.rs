@@ -41,8 +41,9 @@ impl Selection {
         by_id: fn(T, MessageId) -> T,
         by_correl_id: fn(T, CorrelId) -> T,
     ) -> Result<T, Failure> {
-        let id = self.message_id.as_deref().map(headers::parse_message_id).transpose()?;
-        let correl_id = self.correlation_id.as_deref().map(headers::parse_correl_id);
+        const ANY: MessageId = MessageId([0; 24]);
+        let id = self.message_id.as_deref().map(headers::parse_message_id).transpose()?.filter(|id| *id != ANY);
+        let correl_id = self.correlation_id.as_deref().map(headers::parse_correl_id).filter(|id| *id != CorrelId::Id(ANY));
         Ok(correl_id.into_iter().fold(id.into_iter().fold(all, by_id), by_correl_id))
     }
 

@@ -123,6 +123,9 @@ impl QueueStatus {
     fn how_to_keep_up(&self) -> String {
         let Self { rate_in, rate_out, max_rate, consumers, .. } = *self;
         match self.usage {
+            _ if self.refuses_gets => format!("Gets are off. Run ALTER QLOCAL({}) GET(ENABLED).", in_mqsc(&self.name)),
+            Usage::Transmission if self.lacks_channel => format!("No channel empties it. Define a sender with XMITQ({}).", in_mqsc(&self.name)),
+            _ if self.delayed > self.ready => "Most of its messages are not due yet. Raise MAXDEPTH, or shorten their delay or backoff.".to_owned(),
             Usage::Transmission => "Look at its channel: start it, or raise its BATCHSZ.".to_owned(),
             Usage::DeadLetters => {
                 format!("See why messages fail, with `keelmq browse {} --count 5`.", self.name)
@@ -168,7 +171,7 @@ fn full(queue: &QueueStatus) -> Option<Finding> {
 
 fn growing(queue: &QueueStatus) -> Option<Finding> {
     let (growth, room) = (queue.rate_in - queue.rate_out, queue.capacity().saturating_sub(queue.depth));
-    let is_backlog = queue.ready >= BACKLOG.min(queue.max_depth / 10).max(1);
+    let is_backlog = queue.ready + queue.delayed >= BACKLOG.min(queue.max_depth / 10).max(1);
     (queue.is_for_applications() && is_backlog && room > 0 && growth > NOISE * queue.rate_in).then(|| {
         let left = room as f64 / growth;
         let text = format!(
@@ -385,6 +388,14 @@ mod tests {
         );
         assert_says(sale(500_000, 600.0), &["is full"]);
         assert_eq!(said(sale(200, 605.0)), "");
+    }
+
+    #[test]
+    fn the_next_step_names_what_holds_the_messages_back() {
+        let filling = sale(240_000, 3000.0);
+        assert_says(QueueStatus { refuses_gets: true, ..filling.clone() }, &["ALTER QLOCAL(ORDERS) GET(ENABLED)"]);
+        assert_says(QueueStatus { ready: 0, delayed: 240_000, ..filling.clone() }, &["full in 108 s", "not due yet"]);
+        assert_says(QueueStatus { usage: Usage::Transmission, lacks_channel: true, ..filling }, &["XMITQ(ORDERS)"]);
     }
 
     #[test]

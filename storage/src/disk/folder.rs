@@ -3,7 +3,7 @@
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -99,6 +99,16 @@ impl Disk for Folder {
 
     fn remove(&self, name: &str) -> io::Result<()> {
         fs::remove_file(self.path.join(name))
+    }
+
+    /// A disk that is told of freed blocks serves nothing else meanwhile, so they go a few at a time.
+    fn discard(&self, name: &str) -> io::Result<()> {
+        const STEP: u64 = 1 << 20;
+        let file = OpenOptions::new().write(true).open(self.path.join(name))?;
+        self.remove(name)?;
+        // A copy made with hard links shares these blocks.
+        let left = file.metadata().map(|file| if file.nlink() == 0 { file.len() } else { 0 })?;
+        (0..left / STEP).rev().try_for_each(|steps| file.set_len(steps * STEP))
     }
 
     fn sync_directory(&self) -> io::Result<()> {

@@ -1,14 +1,15 @@
 //! The subscriptions' filters as a tree of levels, so that a publication visits only those that can match.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use foldhash::HashMap;
 use slab::Slab;
 
 use crate::journal::Id;
 
 #[derive(Debug, Default)]
 struct Node {
-    children: BTreeMap<Box<str>, usize>,
+    children: HashMap<Box<str>, usize>,
     subscriptions: BTreeSet<Id>,
     /// Whether its own level is `#`, which takes any number of levels.
     repeats: bool,
