@@ -121,7 +121,9 @@ impl Keeper {
         let removed = match Arc::try_unwrap(segment) {
             // Its reader keeps the open file, whose blocks the file system frees after it.
             Err(pinned) => pinned.file(&**disk).map(|_| disk.remove(&segment_name(number)))?,
-            Ok(_) if pool.lock().len() < MAX_SPARES => return pool.lock().add_used(&**disk, layout, number, true),
+            Ok(_) if pool.lock().len() < MAX_SPARES => {
+                return pool.lock().add_used(&**disk, layout, number, true);
+            }
             Ok(_) => disk.discard(&segment_name(number)),
         };
         removed.or_fail_segment(&**disk, "remove", number)

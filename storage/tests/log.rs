@@ -300,5 +300,8 @@ fn discarding_a_file_spares_a_hard_link_to_it() {
     ["alone", "shared"].into_iter().for_each(|name| drop(disk.create(name, 3 << 20).unwrap()));
     std::fs::hard_link(folder.path().join("shared"), folder.path().join("copy")).unwrap();
     disk.discard("alone").and(disk.discard("shared")).unwrap();
-    assert_eq!((disk.list().unwrap(), disk.open("copy").unwrap().length().unwrap()), (vec!["copy".to_owned()], 3 << 20));
+    assert_eq!(
+        (disk.list().unwrap(), disk.open("copy").unwrap().length().unwrap()),
+        (vec!["copy".to_owned()], 3 << 20)
+    );
 }

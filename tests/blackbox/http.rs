@@ -299,8 +299,13 @@ async fn headers_keep_any_letter_and_a_lease_is_settled_at_the_limit_on_connecti
     let site = Site::start("DEFINE QLOCAL(Q)").await;
     let put = ["-d", "order", "-H", "keelmq-key: müller", "-H", "ibm-mq-usr: a;1;string,b;é;string"];
     site.call("POST", "/ibmmq/rest/v3/messaging/qmgr/QM1/queue/Q/message", &put).expect(201, "");
-    let taken = site.call("POST", &format!("/keelmq/v1/queues/Q/leases?messageId=ID:{:048}", 0), &[]).expect(200, "order");
-    assert_eq!([taken.header("keelmq-key"), taken.header("ibm-mq-usr")], ["müller", r#"a;"1";string,b;"é";string"#]);
+    let taken = site
+        .call("POST", &format!("/keelmq/v1/queues/Q/leases?messageId=ID:{:048}", 0), &[])
+        .expect(200, "order");
+    assert_eq!(
+        [taken.header("keelmq-key"), taken.header("ibm-mq-usr")],
+        ["müller", r#"a;"1";string,b;"é";string"#]
+    );
     site.broker.mqsc("ALTER CHANNEL(SYSTEM.HTTP.SVRCONN) CHLTYPE(SVRCONN) MAXINST(1)").await.unwrap();
     site.call("POST", "/keelmq/v1/queues/Q/leases", &[]).expect(503, "");
     site.settle(&taken, "ack", "").expect(204, "");

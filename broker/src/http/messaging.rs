@@ -42,8 +42,13 @@ impl Selection {
         by_correl_id: fn(T, CorrelId) -> T,
     ) -> Result<T, Failure> {
         const ANY: MessageId = MessageId([0; 24]);
-        let id = self.message_id.as_deref().map(headers::parse_message_id).transpose()?.filter(|id| *id != ANY);
-        let correl_id = self.correlation_id.as_deref().map(headers::parse_correl_id).filter(|id| *id != CorrelId::Id(ANY));
+        let id =
+            self.message_id.as_deref().map(headers::parse_message_id).transpose()?.filter(|id| *id != ANY);
+        let correl_id = self
+            .correlation_id
+            .as_deref()
+            .map(headers::parse_correl_id)
+            .filter(|id| *id != CorrelId::Id(ANY));
         Ok(correl_id.into_iter().fold(id.into_iter().fold(all, by_id), by_correl_id))
     }
 

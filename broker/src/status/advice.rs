@@ -123,9 +123,16 @@ impl QueueStatus {
     fn how_to_keep_up(&self) -> String {
         let Self { rate_in, rate_out, max_rate, consumers, .. } = *self;
         match self.usage {
-            _ if self.refuses_gets => format!("Gets are off. Run ALTER QLOCAL({}) GET(ENABLED).", in_mqsc(&self.name)),
-            Usage::Transmission if self.lacks_channel => format!("No channel empties it. Define a sender with XMITQ({}).", in_mqsc(&self.name)),
-            _ if self.delayed > self.ready => "Most of its messages are not due yet. Raise MAXDEPTH, or shorten their delay or backoff.".to_owned(),
+            _ if self.refuses_gets => {
+                format!("Gets are off. Run ALTER QLOCAL({}) GET(ENABLED).", in_mqsc(&self.name))
+            }
+            Usage::Transmission if self.lacks_channel => {
+                format!("No channel empties it. Define a sender with XMITQ({}).", in_mqsc(&self.name))
+            }
+            _ if self.delayed > self.ready => {
+                "Most of its messages are not due yet. Raise MAXDEPTH, or shorten their delay or backoff."
+                    .to_owned()
+            }
             Usage::Transmission => "Look at its channel: start it, or raise its BATCHSZ.".to_owned(),
             Usage::DeadLetters => {
                 format!("See why messages fail, with `keelmq browse {} --count 5`.", self.name)
@@ -393,9 +400,18 @@ mod tests {
     #[test]
     fn the_next_step_names_what_holds_the_messages_back() {
         let filling = sale(240_000, 3000.0);
-        assert_says(QueueStatus { refuses_gets: true, ..filling.clone() }, &["ALTER QLOCAL(ORDERS) GET(ENABLED)"]);
-        assert_says(QueueStatus { ready: 0, delayed: 240_000, ..filling.clone() }, &["full in 108 s", "not due yet"]);
-        assert_says(QueueStatus { usage: Usage::Transmission, lacks_channel: true, ..filling }, &["XMITQ(ORDERS)"]);
+        assert_says(
+            QueueStatus { refuses_gets: true, ..filling.clone() },
+            &["ALTER QLOCAL(ORDERS) GET(ENABLED)"],
+        );
+        assert_says(
+            QueueStatus { ready: 0, delayed: 240_000, ..filling.clone() },
+            &["full in 108 s", "not due yet"],
+        );
+        assert_says(
+            QueueStatus { usage: Usage::Transmission, lacks_channel: true, ..filling },
+            &["XMITQ(ORDERS)"],
+        );
     }
 
     #[test]
