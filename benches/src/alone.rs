@@ -51,7 +51,7 @@ pub async fn non_persistent(setup: &Setup, report: &mut Report) -> anyhow::Resul
 /// Drains a backlog that is in neither the page cache nor the broker's own.
 pub async fn cold(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
     const BANDWIDTH: &str = "MiB a second";
-    for _ in 0..setup.rounds {
+    for round in 0..2 * setup.rounds {
         let (mut keelmq, traffic) = (setup.keelmq().await?, Traffic::of_count(LARGE, BACKLOG_BYTES / LARGE));
         let mut sender = keelmq.sender().await?;
         traffic.produce(&mut *sender, WINDOW).await?;
@@ -64,7 +64,11 @@ pub async fn cold(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
         // The spares at the end were never written, and read faster than any disk.
         files.retain(|file| file.metadata().is_ok_and(|file| file.len() >= 1 << 20));
         files.truncate(BACKLOG_BYTES / (16 << 20));
-        report.add("disk", [(BANDWIDTH, limits::read_bandwidth(&files)?)]);
+        // A read can warm the cache of a virtual machine's host, so each side has a backlog of its own.
+        if round % 2 == 0 {
+            report.add("disk", [(BANDWIDTH, limits::read_bandwidth(&files)?)]);
+            continue;
+        }
         limits::evict(&files)?;
         let started = Instant::now();
         traffic.consume(&mut *keelmq.receiver().await?, drop).await?;
@@ -89,16 +93,16 @@ pub async fn bystander(setup: &Setup, report: &mut Report) -> anyhow::Result<()>
         tokio::time::sleep(Duration::from_secs(2)).await;
         let at_rest = async {
             let started = Instant::now();
-            tokio::time::sleep(setup.length).await;
+            tokio::time::sleep(setup.length * 8 / 10).await;
             Ok(started..Instant::now())
         };
         report.add("at rest", beside(&keelmq, setup.length, at_rest).await?);
         report.add("a sync on a busy disk", [(P99, limits::crowded_sync(&setup.scratch)?)]);
         tokio::time::sleep(setup.length / 2).await;
         let largest = put_largest(broker.address().to_owned(), numbered_body(1, 100 << 20));
-        report.add("beside 100 MB", beside(&keelmq, setup.length, largest).await?);
+        report.add("beside 100 MB", beside(&keelmq, 2 * setup.length, largest).await?);
         scatter(broker).await?;
-        report.add("beside compaction", beside(&keelmq, 2 * setup.length, compact(broker)).await?);
+        report.add("beside compaction", beside(&keelmq, 3 * setup.length, compact(broker)).await?);
     }
     for busy in ["beside 100 MB", "beside compaction"] {
         let beyond = report.median(busy, P99) - report.median("a sync on a busy disk", P99);
@@ -121,6 +125,10 @@ async fn beside(
         tokio::time::sleep(length / 10).await;
         work.await
     })?;
+    ensure!(
+        waits.last().is_some_and(|(due, _)| *due >= busy.end),
+        "the other work outlasted the round: raise --seconds"
+    );
     let waits: Vec<Duration> =
         waits.into_iter().filter(|(due, _)| busy.contains(due)).map(|(_, wait)| wait).collect();
     ensure!(!waits.is_empty(), "no small message was due during the other work");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::loads::{self, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL, cpu_time};
+use crate::loads::{self, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::{Bound, Report};
 use crate::systems::{Keelmq, Peer, System};
@@ -31,6 +31,7 @@ impl<'a> Contest<'a> {
             loads::through(&**system, Traffic::of_count(LARGE, WARM_UP_BYTES / LARGE))
                 .await
                 .context(system.name())?;
+            settle(&**system, &setup.scratch).await?;
         }
         Ok(Self { setup, systems })
     }
@@ -84,6 +85,7 @@ impl<'a> Contest<'a> {
         const BANDWIDTH: &str = "MiB a second";
         self.rounds(report, Load::Through { size: LARGE }, |report, scratch| {
             report.add("synced appends", [(BANDWIDTH, limits::append_bandwidth(scratch)?)]);
+            report.add("synced overwrites", [(BANDWIDTH, limits::overwrite_bandwidth(scratch)?)]);
             report.add("loopback relay", [(BANDWIDTH, limits::relay_bandwidth()?)]);
             Ok(())
         })
@@ -110,9 +112,9 @@ impl<'a> Contest<'a> {
 /// Lets a system's background work end, so that the next does not pay for it.
 async fn settle(system: &dyn System, scratch: &Path) -> anyhow::Result<()> {
     for _ in 0..30 {
-        let before = cpu_time(system.pid())?;
+        let before = system.cpu_time()?;
         tokio::time::sleep(Duration::from_millis(100)).await;
-        if cpu_time(system.pid())? == before {
+        if system.cpu_time()? == before {
             break;
         }
     }
@@ -133,19 +135,21 @@ fn hold_against_best(
                 if let AtLeast(_) = bound { one.total_cmp(other) } else { other.total_cmp(one) }
             },
         );
-    if let Some((name, ratio)) = closest {
-        report.hold(format!("ratio to {name}, the best peer"), ratio, bound);
+    match closest {
+        Some((name, ratio)) => report.hold(format!("ratio to {name}, the best peer"), ratio, bound),
+        None => report.hold("ratio to a peer, of which none took part", f64::NAN, bound),
     }
 }
 
-/// Each system starts on a new folder, alone.
+/// Each system starts on a new folder, alone. Draining a peer would take minutes, and a loss could only flatter it.
 pub async fn backlog(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
-    report.add(Keelmq::NAME, loads::backlog(&mut setup.keelmq().await?, setup.rounds).await?);
+    report.add(Keelmq::NAME, loads::backlog(&mut setup.keelmq().await?, setup.rounds, true).await?);
     let mut others = Vec::new();
     for peer in &setup.peers {
         let mut system = peer.start(&setup.scratch).await?;
         let restarts = if *peer == Peer::Rabbitmq { 1 } else { setup.rounds };
-        report.add(system.name(), loads::backlog(&mut *system, restarts).await.context(system.name())?);
+        report
+            .add(system.name(), loads::backlog(&mut *system, restarts, false).await.context(system.name())?);
         others.push(system.name());
     }
     hold_against_best(report, others.into_iter(), RESTART, AtMost(1.0));

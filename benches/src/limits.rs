@@ -65,7 +65,7 @@ pub fn lone_puts(scratch: &Path) -> std::io::Result<[f64; 3]> {
     Ok([sync, round_trip, 1e6 / (sync + round_trip)])
 }
 
-/// The p99 of a small sync in µs, while another thread syncs 1 MiB at a time.
+/// The p99 of a small sync in µs, while another thread syncs 256 KiB at a time, as keelmq does.
 pub fn crowded_sync(scratch: &Path) -> std::io::Result<f64> {
     let (small, large, done) =
         (Overwriter::new(scratch)?, tempfile::tempfile_in(scratch)?, AtomicBool::new(false));
@@ -73,7 +73,7 @@ pub fn crowded_sync(scratch: &Path) -> std::io::Result<f64> {
         scope.spawn(|| {
             (0..)
                 .take_while(|_| !done.load(Ordering::Relaxed))
-                .try_for_each(|_| append(&large, &small.memory[..MIB]))
+                .try_for_each(|_| append(&large, &small.memory[..MIB / 4]))
         });
         let times = times(|index| small.sync(index, BLOCK));
         done.store(true, Ordering::Relaxed);
@@ -90,6 +90,12 @@ fn append(mut file: &File, bytes: &[u8]) -> std::io::Result<()> {
 pub fn append_bandwidth(scratch: &Path) -> std::io::Result<f64> {
     let (file, bytes) = (tempfile::tempfile_in(scratch)?, vec![7; MIB]);
     Ok(per_second(&times(|_| append(&file, &bytes))?))
+}
+
+/// The same over blocks that were written before, as keelmq writes.
+pub fn overwrite_bandwidth(scratch: &Path) -> std::io::Result<f64> {
+    let disk = Overwriter::new(scratch)?;
+    Ok(per_second(&times(|index| disk.sync(index, MIB))?))
 }
 
 /// MiB a second from one thread, through a second that only copies, to a third.

@@ -1,8 +1,8 @@
 //! One round of each load that any system can take.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use futures_util::future::try_join_all;
 use keelmq_harness::memory_of;
 use tokio::task::spawn_local;
@@ -10,7 +10,7 @@ use tokio::try_join;
 
 use crate::report::percentile;
 use crate::systems::{System, Transactor, WINDOW};
-use crate::traffic::{Traffic, end};
+use crate::traffic::{END, Traffic, end};
 
 pub const SMALL: usize = 1 << 10;
 pub const LARGE: usize = 40 << 10;
@@ -59,25 +59,17 @@ pub fn latencies(mut waits: Vec<Duration>) -> Readings {
     vec![(P50, percentile(&mut waits, 50)), (P99, percentile(&mut waits, 99))]
 }
 
-/// The CPU time of a process, with that of the children that it has reaped.
-pub fn cpu_time(pid: u32) -> anyhow::Result<Duration> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let (_, fields) = stat.rsplit_once(')').context("the process has no name")?;
-    let ticks: Result<u32, _> = fields.split_whitespace().skip(11).take(4).map(str::parse::<u32>).sum();
-    Ok(Duration::from_secs(1) * ticks? / rustix::param::clock_ticks_per_second() as u32)
-}
-
 async fn timed<T>(
     system: &dyn System,
     traffic: &Traffic,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<Readings> {
-    let (cpu, started) = (cpu_time(system.pid())?, Instant::now());
+    let (cpu, started) = (system.cpu_time()?, Instant::now());
     work.await?;
     let (count, time) = (traffic.count() as f64, started.elapsed());
     Ok(vec![
         (RATE, count / time.as_secs_f64()),
-        (CPU, (cpu_time(system.pid())? - cpu).as_micros() as f64 / count),
+        (CPU, system.cpu_time()?.saturating_sub(cpu).as_micros() as f64 / count),
     ])
 }
 
@@ -174,10 +166,11 @@ pub async fn paced(
 }
 
 /// Fills the queue, and then kills and starts the system so many times.
-pub async fn backlog(system: &mut dyn System, restarts: usize) -> anyhow::Result<Readings> {
+pub async fn backlog(system: &mut dyn System, restarts: usize, drain: bool) -> anyhow::Result<Readings> {
     let traffic = Traffic::of_count(SMALL, BACKLOG);
     traffic.produce(&mut *system.sender().await?, WINDOW).await?;
     let (mut peak, mut readings) = (memory_of(system.pid())?.peak, Vec::new());
+    let mut taken = BTreeMap::new();
     for _ in 0..restarts {
         system.kill()?;
         let started = Instant::now();
@@ -186,7 +179,19 @@ pub async fn backlog(system: &mut dyn System, restarts: usize) -> anyhow::Result
         let body = receiver.receive().await?;
         readings.push((RESTART, started.elapsed().as_secs_f64() * 1e3));
         peak = peak.max(memory_of(system.pid())?.peak);
-        traffic.check(&body)?;
+        taken.insert(traffic.check(&body)?, body);
+    }
+    if drain {
+        // A kill may have come before or after the acknowledgement of what was taken.
+        end(&mut *system.sender().await?).await?;
+        system.kill()?;
+        system.start_again().await?;
+        let mut receiver = system.receiver().await?;
+        while let Some(body) = Some(receiver.receive().await?).filter(|body| body != END) {
+            taken.remove(&traffic.note_arrival(&body)?);
+        }
+        taken.values().try_for_each(|body| traffic.note_arrival(body).map(drop))?;
+        traffic.check_all_arrived()?;
     }
     readings.push((PEAK, peak));
     Ok(readings)

@@ -8,6 +8,7 @@ mod redis;
 mod server;
 
 use std::path::Path;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -24,6 +25,9 @@ pub const PREFETCH: usize = 1024;
 pub trait System {
     fn name(&self) -> &'static str;
     fn pid(&self) -> u32;
+    fn cpu_time(&self) -> anyhow::Result<Duration> {
+        server::cpu_time(self.pid())
+    }
     async fn sender(&self) -> anyhow::Result<Box<dyn Sender>>;
     async fn receiver(&self) -> anyhow::Result<Box<dyn Receiver>>;
     fn kill(&mut self) -> anyhow::Result<()>;

@@ -120,7 +120,7 @@ impl Traffic {
     }
 }
 
-const END: &[u8] = b"end";
+pub const END: &[u8] = b"end";
 
 pub async fn end(sender: &mut dyn Sender) -> anyhow::Result<()> {
     sender.send(Bytes::from_static(END)).await?;

@@ -84,7 +84,9 @@ async fn a_command_runs_with_its_senders_authority_and_an_undeliverable_reply_is
         .unwrap();
     assert!(text(reply.body()).contains("CURDEPTH(0)") && reply.property("outcome") == Some("done"));
 
-    let reply = open(&broker, "DOOR")
+    let through_alias = async { broker.connect().await.unwrap().queue("DOOR").await?.put("END").await };
+    assert_eq!(through_alias.await.unwrap_err().reason(), Reason::OBJECT_TYPE_ERROR);
+    let reply = open(&broker, "SYSTEM.ADMIN.COMMAND.QUEUE")
         .await
         .request(Message::new("DELETE QLOCAL(MADE)").property("format", "json"), PATIENCE)
         .await

@@ -83,6 +83,15 @@ impl System for Keelmq {
         self.broker.pid()
     }
 
+    fn cpu_time(&self) -> anyhow::Result<Duration> {
+        self.upstream
+            .iter()
+            .map(|(upstream, _)| upstream)
+            .chain([&self.broker])
+            .map(|broker| super::server::cpu_time(broker.pid()))
+            .sum()
+    }
+
     fn kill(&mut self) -> anyhow::Result<()> {
         self.broker.kill()
     }

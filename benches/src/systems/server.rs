@@ -25,6 +25,20 @@ pub fn free_port() -> std::io::Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
+fn children_of(pid: u32) -> Vec<u32> {
+    let listed = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    listed.split_whitespace().filter_map(|child| child.parse().ok()).collect()
+}
+
+/// Of a process, and of its children, living or reaped.
+pub fn cpu_time(pid: u32) -> anyhow::Result<Duration> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let (_, fields) = stat.rsplit_once(')').context("the process has no name")?;
+    let ticks: Result<u32, _> = fields.split_whitespace().skip(11).take(4).map(str::parse::<u32>).sum();
+    let living: Duration = children_of(pid).into_iter().filter_map(|child| cpu_time(child).ok()).sum();
+    Ok(living + Duration::from_secs(1) * ticks? / rustix::param::clock_ticks_per_second() as u32)
+}
+
 impl Server {
     pub fn prepare(program: &str, scratch: &Path) -> anyhow::Result<Self> {
         let folder = tempfile::Builder::new().prefix(program).tempdir_in(scratch)?;
@@ -61,10 +75,9 @@ impl Server {
     pub fn kill(&mut self) -> anyhow::Result<()> {
         let Some(mut child) = self.child.take() else { return Ok(()) };
         // A child that rewrites Redis's file would outlive it, and load the disk during the next round.
-        let children =
-            std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id())).unwrap_or_default();
+        let children = children_of(child.id());
         child.kill()?;
-        for pid in children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+        for pid in children.into_iter().filter_map(|pid| Pid::from_raw(pid as i32)) {
             _ = kill_process(pid, Signal::KILL);
         }
         Ok(child.wait().map(drop)?)

@@ -75,6 +75,6 @@ mod tests {
         assert_eq!(complete("alt ql(o"), ["'other')", "ORDERS)"]);
         assert_eq!(complete("alt ql(a) max"), ["MAXDEPTH(", "MAXFSIZE(", "MAXMSGL(", "MAXRATE(", "MAXWAIT("]);
         assert_eq!(complete("alt ql(a) put(d"), ["DISABLED)"]);
-        assert_eq!(complete("dis ql(a) cur"), ["CURDEPTH", "CURFSIZE"]);
+        assert_eq!(complete("dis ql(a) cur"), ["CURBYTES", "CURDEPTH", "CURFSIZE"]);
     }
 }
