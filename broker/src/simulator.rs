@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use client::Client;
 use keelmq_protocol::{Piece, Request};
-use keelmq_storage::SegmentSize;
+use keelmq_storage::{Position, SegmentSize};
 use model::Model;
 use network::Network;
 use node::Node;
@@ -66,22 +66,34 @@ struct World {
 }
 
 /// Lets the rest of the world move between the steps of one node's upkeep, as its threads would.
-struct Interleaved<'a>(&'a mut World, usize);
+struct Interleaved<'a> {
+    world: &'a mut World,
+    side: usize,
+    /// The log's end when segments were last retired.
+    retired_at: Position,
+}
 
 impl Host for Interleaved<'_> {
     fn with_engine<T>(&mut self, work: impl FnOnce(&mut Engine) -> T) -> T {
-        for _ in 0..self.0.random.usize(..4) {
-            self.0.ordinary_step();
+        for _ in 0..self.world.random.usize(..4) {
+            self.world.ordinary_step();
         }
-        self.0.with_engine(self.1, work)
+        self.world.with_engine(self.side, |engine| {
+            let (was_due, result) = (engine.oldest_segment_is_empty(), work(engine));
+            if was_due && !engine.oldest_segment_is_empty() {
+                self.retired_at = engine.flush();
+            }
+            result
+        })
     }
 
     fn wait_for_sync(&mut self) -> bool {
-        let goal = self.0.with_engine(self.1, Engine::flush);
-        while self.0.nodes[self.1].engine.synced_to() < goal && !self.0.nodes[self.1].has_failed {
-            self.0.write(self.1);
+        let Self { world, side, .. } = self;
+        let goal = world.with_engine(*side, Engine::flush);
+        while world.nodes[*side].engine.synced_to() < goal && !world.nodes[*side].has_failed {
+            world.write(*side);
         }
-        !self.0.nodes[self.1].has_failed
+        !world.nodes[*side].has_failed
     }
 }
 
@@ -168,9 +180,16 @@ impl World {
     fn upkeep(&mut self, side: usize) {
         let mut upkeep = self.nodes[side].upkeep.take().expect("upkeep does not nest");
         let before = self.nodes[side].first_segment();
-        self.nodes[side].has_failed |= upkeep.step(&mut Interleaved(self, side)).is_err();
+        let mut host = Interleaved { world: self, side, retired_at: Position::default() };
+        let (stepped, retired_at) = (upkeep.step(&mut host), host.retired_at);
+        self.nodes[side].has_failed |= stepped.is_err();
         self.nodes[side].upkeep = Some(upkeep);
         let has_freed = self.nodes[side].first_segment() != before;
+        // Checked directly, because only a rare crash would turn it into a loss.
+        assert!(
+            !has_freed || self.nodes[side].engine.synced_to() >= retired_at,
+            "a segment was freed too soon"
+        );
         self.reached.freed_segments += u64::from(has_freed);
         // The moment at which the log has the least to fall back on.
         self.nodes[side].has_failed |= has_freed && self.is_stormy && self.random.bool();

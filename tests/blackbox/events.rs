@@ -84,6 +84,14 @@ async fn a_command_runs_with_its_senders_authority_and_an_undeliverable_reply_is
         .unwrap();
     assert!(text(reply.body()).contains("CURDEPTH(0)") && reply.property("outcome") == Some("done"));
 
+    let grants = [
+        "OBJTYPE(QMGR)",
+        "PROFILE('**') OBJTYPE(QUEUE)",
+        "PROFILE(SYSTEM.ADMIN.COMMAND.QUEUE) OBJTYPE(QUEUE)",
+    ];
+    for object in grants {
+        broker.mqsc(&format!("SET AUTHREC {object} PRINCIPAL('anonymous') AUTHADD(ALLMQI)")).await.unwrap();
+    }
     let through_alias = async { broker.connect().await.unwrap().queue("DOOR").await?.put("END").await };
     assert_eq!(through_alias.await.unwrap_err().reason(), Reason::OBJECT_TYPE_ERROR);
     let reply = open(&broker, "SYSTEM.ADMIN.COMMAND.QUEUE")
