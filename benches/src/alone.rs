@@ -9,10 +9,10 @@ use keelmq_client::Message;
 use keelmq_harness::{BrokerProcess, FlashSale, numbered_body};
 use tokio::try_join;
 
-use crate::loads::{LARGE, P50, P99, RATE, SMALL, latencies, paced};
+use crate::loads::{BANDWIDTH, LARGE, P50, P99, RATE, SMALL, latencies, paced};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::Report;
-use crate::systems::{Keelmq, KeelmqSender, QUEUE, Sender, System, WINDOW};
+use crate::systems::{Keelmq, KeelmqSender, QUEUE, System, WINDOW};
 use crate::traffic::{Traffic, end};
 use crate::{Setup, limits};
 
@@ -50,7 +50,6 @@ pub async fn non_persistent(setup: &Setup, report: &mut Report) -> anyhow::Resul
 
 /// Drains a backlog that is in neither the page cache nor the broker's own.
 pub async fn cold(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
-    const BANDWIDTH: &str = "MiB a second";
     for round in 0..2 * setup.rounds {
         let (mut keelmq, traffic) = (setup.keelmq().await?, Traffic::of_count(LARGE, BACKLOG_BYTES / LARGE));
         let mut sender = keelmq.sender().await?;
@@ -154,7 +153,7 @@ async fn scatter(broker: &BrokerProcess) -> anyhow::Result<()> {
         KeelmqSender::new(&client.queue("GONE").await?).await?,
     );
     for _ in 0..BACKLOG_BYTES / (50 * LARGE) {
-        Traffic::of_count(LARGE, 10).produce(&mut kept as &mut dyn Sender, WINDOW).await?;
+        Traffic::of_count(LARGE, 10).produce(&mut kept, WINDOW).await?;
         Traffic::of_count(LARGE, 40).produce(&mut gone, WINDOW).await?;
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::loads::{self, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
+use crate::loads::{self, BANDWIDTH, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::{Bound, Report};
 use crate::systems::{Keelmq, Peer, System};
@@ -82,7 +82,6 @@ impl<'a> Contest<'a> {
     }
 
     pub async fn large_bodies(&self, report: &mut Report) -> anyhow::Result<()> {
-        const BANDWIDTH: &str = "MiB a second";
         self.rounds(report, Load::Through { size: LARGE }, |report, scratch| {
             report.add("synced appends", [(BANDWIDTH, limits::append_bandwidth(scratch)?)]);
             report.add("synced overwrites", [(BANDWIDTH, limits::overwrite_bandwidth(scratch)?)]);
@@ -173,7 +172,7 @@ pub async fn channel(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
     }
     Contest::among(setup, pairs).await?.rounds(report, Load::Through { size: SMALL }, |_, _| Ok(())).await?;
     let [alone, near, far] = [Keelmq::NAME, "near", "far"].map(|name| report.median(name, RATE));
-    report.hold("near, as a share of W3", near / alone, AtLeast(0.33));
+    report.hold("near, as a share of W3", near / alone, AtLeast(1.0 / 3.0));
     report.hold("far, as a ratio to waiting for each batch", far / STOP_AND_WAIT, AtLeast(10.0));
     Ok(())
 }

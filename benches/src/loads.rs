@@ -22,6 +22,7 @@ const BACKLOG: usize = 300_000;
 pub type Readings = Vec<(&'static str, f64)>;
 
 pub const RATE: &str = "a second";
+pub const BANDWIDTH: &str = "MiB a second";
 pub const CPU: &str = "µs of CPU each";
 pub const P50: &str = "µs at p50";
 pub const P99: &str = "µs at p99";

@@ -104,8 +104,8 @@ impl Report {
             self.targets.iter().filter(|target| target.workload == self.workload)
         {
             let bound = match bound {
-                Bound::AtLeast(least) => format!("at least {least}"),
-                Bound::AtMost(most) => format!("at most {most}"),
+                Bound::AtLeast(least) => format!("at least {least:.2}"),
+                Bound::AtMost(most) => format!("at most {most:.2}"),
             };
             println!("  {} {what}: {value:.2}, {bound}", if *met { "Met:   " } else { "MISSED:" });
         }

@@ -222,11 +222,11 @@ impl Engine {
 
     /// Backpressure, after a batch of requests. True means: read no more until [`Output::Resume`].
     pub fn pause_if_behind(&mut self, connection: ConnectionId) -> bool {
-        // What is in flight when the disk fills must fit in the reserve.
         // A long body goes one part to a sync, so that others' messages never wait behind more.
         let limit = if self.compaction_behind || self.expects_body(connection) {
             0
         } else {
+            // What is in flight when the disk fills must fit in the reserve.
             MAX_WAITING.min(self.tail.segment_size().bytes() as usize / 2)
         };
         let log_is_behind = std::mem::take(&mut self.logged_a_body) && self.tail.waiting() > limit;

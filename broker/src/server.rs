@@ -126,7 +126,7 @@ impl Broker {
                 tokio::spawn(command_server::run(Arc::clone(shared)));
                 tokio::spawn(reloads);
                 let watchful = Arc::clone(shared);
-                tokio::spawn(async move { watchful.vigil.keep().await });
+                tokio::spawn(async move { watchful.vigil.keep(|| watchful.uptime()).await });
                 _ = ready.send(());
                 listeners.serve(shared).await
             });

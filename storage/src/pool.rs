@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use crate::Error;
 use crate::disk::{Disk, File};
 use crate::files::{OrFail, segment_name};
-use crate::format::{BLOCK, Layout, MAX_FRAME, aligned};
+use crate::format::{BLOCK, Layout, aligned};
 
 /// So many spares let gets, commits and compaction go on after the disk is full.
 pub(crate) const RESERVE: usize = 5;
@@ -18,6 +18,8 @@ pub(crate) const MAX_SPARES: usize = 8;
 const ZEROED_AHEAD: usize = 2;
 /// A frame may wait at the disk for one such write.
 const ZERO_STEP: u32 = 256 << 10;
+/// The longest write of zeroes, for a start, when no frame waits.
+const MAX_ZEROES: u32 = 1 << 20;
 
 struct Spare {
     number: u32,
@@ -118,7 +120,7 @@ impl Pool {
 }
 
 pub(crate) fn write_zeroes(file: &dyn File, start: u32, end: u32) -> std::io::Result<()> {
-    let step = end.saturating_sub(start).clamp(BLOCK, MAX_FRAME / 4);
+    let step = end.saturating_sub(start).clamp(BLOCK, MAX_ZEROES);
     let mut zeroes = aligned(step as usize);
     zeroes.resize(step as usize, 0);
     (start..end)

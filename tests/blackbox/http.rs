@@ -296,17 +296,15 @@ async fn promtool_accepts_the_metrics_and_the_examples_run() {
 
 #[tokio::test]
 async fn headers_keep_any_letter_and_a_lease_is_settled_at_the_limit_on_connections() {
-    let site = Site::start("DEFINE QLOCAL(Q)").await;
+    let site = Site::start("").await;
     let put = ["-d", "order", "-H", "keelmq-key: müller", "-H", "ibm-mq-usr: a;1;string,b;é;string"];
-    site.call("POST", "/ibmmq/rest/v3/messaging/qmgr/QM1/queue/Q/message", &put).expect(201, "");
-    let taken = site
-        .call("POST", &format!("/keelmq/v1/queues/Q/leases?messageId=ID:{:048}", 0), &[])
-        .expect(200, "order");
+    site.call("POST", MESSAGE, &put).expect(201, "");
+    let taken = site.call("POST", &format!("{LEASES}?messageId=ID:{:048}", 0), &[]).expect(200, "order");
     assert_eq!(
         [taken.header("keelmq-key"), taken.header("ibm-mq-usr")],
         ["müller", r#"a;"1";string,b;"é";string"#]
     );
     site.broker.mqsc("ALTER CHANNEL(SYSTEM.HTTP.SVRCONN) CHLTYPE(SVRCONN) MAXINST(1)").await.unwrap();
-    site.call("POST", "/keelmq/v1/queues/Q/leases", &[]).expect(503, "");
+    site.call("POST", LEASES, &[]).expect(503, "");
     site.settle(&taken, "ack", "").expect(204, "");
 }

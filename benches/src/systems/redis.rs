@@ -86,7 +86,7 @@ impl Sender for Adder {
         let add = async move {
             cmd("XADD").arg(&[STREAM, "*", "body"]).arg(&body[..]).exec_async(&mut connection).await
         };
-        // The first poll queues the command, unless the task's budget holds it back.
+        // The first poll queues the command, so the task's budget must not hold it back.
         let mut add = tokio::task::unconstrained(add).boxed_local();
         self.in_flight.push_back((&mut add).now_or_never().map_or(add, |done| ready(done).boxed_local()));
         Ok(())

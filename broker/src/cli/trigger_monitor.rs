@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use keelmq_client::{Backoff, Delivery, Error, Queue, Reason};
-use keelmq_protocol::Launch;
-use keelmq_protocol::Quoted;
+use keelmq_protocol::{Launch, Quoted};
 use rustix::process::Signal;
 use tokio::task::{Id, JoinSet};
 use tokio_util::sync::CancellationToken;

@@ -94,7 +94,7 @@ impl Shared {
             synced: Condvar::new(),
             command_arrived: Notify::new(),
             audit: AuditLog::new(data),
-            vigil: Vigil::new(),
+            vigil: Vigil::default(),
             door: Door::default(),
             vitals: Vitals::default(),
             keys: KeyStore::new(data),

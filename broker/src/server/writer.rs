@@ -24,10 +24,10 @@ pub fn run(shared: &Shared, mut writer: Writer) -> anyhow::Result<()> {
         }
         let Some(frame) = shared.next_frame() else { break };
         is_brisk = idle_since.elapsed() < STAY_AWAKE;
-        if is_brisk && took < vigil::LENGTH {
-            shared.vigil.begin();
-        }
         let began = shared.uptime();
+        if is_brisk && took < vigil::LENGTH {
+            shared.vigil.begin(began);
+        }
         shared.vitals.note_write(Some(began));
         let synced = writer.write(frame).context(STOPPED)?;
         shared.vitals.note_write(None);

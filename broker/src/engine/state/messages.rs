@@ -89,7 +89,7 @@ impl Entry {
     }
 
     fn hash_message_id(&self, keyed: &RandomState) -> u64 {
-        keyed.hash_one((self.queue, self.message_id))
+        hash_message_id(keyed, self.queue, self.message_id)
     }
 }
 
@@ -136,6 +136,10 @@ pub struct Messages {
     /// The envelopes of those that ask for reports, without their properties.
     pub report_requests: HashMap<Slot, Box<Envelope>>,
     pub contents: HashMap<Slot, Arc<Content>>,
+}
+
+fn hash_message_id(keyed: &RandomState, queue: u32, id: MessageId) -> u64 {
+    keyed.hash_one((queue, id))
 }
 
 fn hash_id(id: Id) -> u64 {
@@ -239,7 +243,7 @@ impl Messages {
             }
             index
         });
-        let candidates = index.iter_hash(self.keyed.hash_one((queue, message_id)));
+        let candidates = index.iter_hash(hash_message_id(&self.keyed, queue, message_id));
         candidates
             .copied()
             .filter(move |slot| (self[*slot].queue, self[*slot].message_id) == (queue, message_id))
