@@ -74,7 +74,7 @@ frames! {
             stamp: Box<Stamp>,
             /// The fields that the application set.
             descriptor: Box<Descriptor>,
-        } + body,
+        } + body & descriptor,
         /// Asks the receiver to commit.
         206 EndBatch {},
         /// The receiver has durably dealt with the next messages.
@@ -113,6 +113,11 @@ frames! {
             id: u64,
             /// In order.
             steps: Vec<RouteStep>,
+        },
+        /// The called broker's first frame, if both ends speak a version above 1.
+        214 Version {
+            /// The version that both ends now speak.
+            version: u16,
         },
     }
 }

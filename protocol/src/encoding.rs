@@ -46,10 +46,15 @@ pub fn encoded_length(value: &impl Serialize) -> u64 {
 
 /// Reads a value that fills `bytes` exactly.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
+    match decode_prefix(bytes)? {
+        (value, []) => Ok(value),
+        (_, rest) => Err(Malformed::Trailing(rest.len())),
+    }
+}
+
+/// Reads a value, and returns the bytes that follow it.
+pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), Malformed> {
     let config = bincode::config::standard().with_limit::<DECODED_LIMIT>();
     let (value, used) = bincode::serde::decode_from_slice(bytes, config)?;
-    match bytes.len() - used {
-        0 => Ok(value),
-        extra => Err(Malformed::Trailing(extra)),
-    }
+    Ok((value, &bytes[used..]))
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::MAX_SELECTOR;
 use crate::{Address, CorrelId, MessageId, Reason, Refusal};
 
 /// What a message on a queue is doing.
@@ -78,6 +79,18 @@ pub struct Selector {
     pub message_id: Option<MessageId>,
     /// The message's correlation id.
     pub correl_id: Option<CorrelId>,
+}
+
+/// Refuses a JMS selector that is too long. The broker checks its syntax.
+pub fn check_selector_length(selector: &str) -> Result<(), Refusal> {
+    if selector.len() > MAX_SELECTOR {
+        let text = format!(
+            "The selector has {} bytes, and may have {MAX_SELECTOR}. Shorten it.",
+            selector.len()
+        );
+        return Err(Refusal::new(Reason::SELECTOR_SYNTAX_ERROR, text));
+    }
+    Ok(())
 }
 
 /// The files of a broker's log, and the part of them that holds all that it has confirmed.

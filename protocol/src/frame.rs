@@ -1,7 +1,8 @@
 //! Every frame of the protocol, with its kind's number.
 //!
 //! Invariant: a released kind never changes shape, because bincode does not describe itself. A new
-//! field needs a new kind. `tests/golden.rs` pins the bytes of each.
+//! field needs a new kind, or for a message a new tag in its extension block.
+//! `tests/golden.rs` pins the bytes of each.
 
 use bytes::BytesMut;
 
@@ -14,8 +15,8 @@ use crate::{
 
 /// The protocol version that every client and broker speaks.
 pub const VERSION: u16 = 1;
-/// The version that adds [`Request::Pull`] and its frames. It is the newest that a client can ask for.
-pub const PULL_VERSION: u16 = 2;
+/// The newest version. It adds [`Request::Pull`] with its frames, selectors and the extension block.
+pub const VERSION_2: u16 = 2;
 /// The first field of [`Request::Hello`].
 pub const MAGIC: [u8; 6] = *b"KEELMQ";
 
@@ -34,14 +35,17 @@ pub trait Frame: Sized {
     fn decode_fields(kind: u16, fields: &[u8]) -> Option<Result<Self, Malformed>>;
 }
 
-/// Declares an enum of frames: `kind Name { fields }`, then `+ body` if it takes one.
+/// Declares an enum of frames: `kind Name { fields }`, then `+ body` if it takes one, then `& field` if that
+/// field is a descriptor, whose extension block follows the fields.
 /// Large fields are boxed, because even an empty answer is copied at the size of the largest.
 macro_rules! frames {
     (@takes body) => { true };
     (@takes) => { false };
+    (@extend $rest:ident $descriptor:ident) => { $descriptor.extension = crate::Extension::decode($rest)? };
+    (@extend $rest:ident) => { if !$rest.is_empty() { return Err(Malformed::Trailing($rest.len())) } };
     ($(#[$meta:meta])* $visibility:vis enum $name:ident { $(
         $(#[$variant_meta:meta])*
-        $kind:literal $variant:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? } $(+ $body:ident)?,
+        $kind:literal $variant:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? } $(+ $body:ident)? $(& $descriptor:ident)?,
     )* }) => {
         $(#[$meta])*
         #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,12 +63,19 @@ macro_rules! frames {
             }
 
             fn encode_fields(&self, out: &mut BytesMut) {
-                match self { $(Self::$variant { $($field),* } => encoding::encode(&($($field,)*), out),)* }
+                match self { $(Self::$variant { $($field),* } => {
+                    encoding::encode(&($($field,)*), out);
+                    $(out.extend_from_slice($descriptor.extension.as_bytes());)?
+                })* }
             }
 
             fn decode_fields(kind: u16, fields: &[u8]) -> Option<Result<Self, Malformed>> {
                 match kind {
-                    $($kind => Some(encoding::decode(fields).map(|($($field,)*)| Self::$variant { $($field),* })),)*
+                    $($kind => Some(encoding::decode_prefix::<($($type,)*)>(fields).and_then(|(($($field,)*), rest)| {
+                        $(let mut $descriptor = $descriptor;)?
+                        frames!(@extend rest $($descriptor)?);
+                        Ok(Self::$variant { $($field),* })
+                    })),)*
                     _ => None,
                 }
             }
@@ -129,7 +140,7 @@ frames! {
             options: PutOptions,
             /// What to tell the receiver.
             descriptor: Box<Descriptor>,
-        } + body,
+        } + body & descriptor,
         /// Asks for one message. Answered by `Delivery`, or refused with 2033.
         7 Get {
             /// The queue.
@@ -373,6 +384,28 @@ frames! {
             /// Up to [`crate::limits::MAX_TAKEN`] deliveries, each with the microseconds since it was taken.
             deliveries: Vec<(u64, u32)>,
         },
+        /// As `Open`, for a handle whose gets, consumers, browses and counts see only the messages that match.
+        40 OpenSelected {
+            /// As in `Open`.
+            handle: u32,
+            /// The queue.
+            address: Address,
+            /// In the syntax of JMS.
+            selector: String,
+        },
+        /// As `Subscribe`, for a subscription that gets only the publications that match.
+        41 SubscribeSelected {
+            /// As in `Open`.
+            handle: u32,
+            /// As in `Subscribe`.
+            filter: String,
+            /// As in `Subscribe`.
+            durable: Option<String>,
+            /// As in `Subscribe`.
+            new_only: bool,
+            /// In the syntax of JMS.
+            selector: String,
+        },
     }
 }
 
@@ -418,7 +451,7 @@ frames! {
             stamp: Box<Stamp>,
             /// What the sender said about it.
             descriptor: Box<Descriptor>,
-        } + body,
+        } + body & descriptor,
         /// A copy of a message that stays on its queue.
         107 Browsed {
             /// Whether it could be got now, and if not, why.
@@ -427,7 +460,7 @@ frames! {
             stamp: Box<Stamp>,
             /// What the sender said about it.
             descriptor: Box<Descriptor>,
-        } + body,
+        } + body & descriptor,
         /// Ends the answer to `Browse`.
         108 BrowseEnd {
             /// Where to go on, or None at the end of the queue.
@@ -508,11 +541,20 @@ frames! {
             stamp: Box<Stamp>,
             /// What the sender said about it.
             descriptor: Box<Descriptor>,
-        } + body,
+        } + body & descriptor,
     }
 }
 
 impl Request {
+    /// Whether it has a selector or an extension block, which a broker of [`VERSION`] cannot read.
+    pub fn needs_version_2(&self) -> bool {
+        match self {
+            Self::Put { descriptor, .. } => !descriptor.extension.is_empty(),
+            Self::OpenSelected { .. } | Self::SubscribeSelected { .. } => true,
+            _ => false,
+        }
+    }
+
     /// Whether a session remembers that it took effect, so that it is safe to send again.
     pub fn takes_effect_once(&self) -> bool {
         matches!(

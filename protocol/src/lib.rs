@@ -9,6 +9,7 @@ mod channel;
 mod conname;
 mod decoder;
 pub mod encoding;
+mod extension;
 mod fields;
 mod frame;
 mod heartbeat;
@@ -17,6 +18,7 @@ pub mod limits;
 mod message;
 mod name;
 mod outbound;
+mod property;
 mod read_buffer;
 mod reason;
 mod report;
@@ -28,11 +30,12 @@ pub use backoff::Backoff;
 pub use channel::{ChannelFrame, Intent, StallReason, Terms};
 pub use conname::parse_addresses;
 pub use decoder::{DecodeError, Decoder, Piece};
+pub use extension::{Extension, Tag};
 pub use fields::{
     Depths, HeldLog, Listed, MessageRef, MessageStanding, Outcome, OutputFormat, PutTarget,
-    Redrive, RouteStep, Selector,
+    Redrive, RouteStep, Selector, check_selector_length,
 };
-pub use frame::{Frame, MAGIC, PULL_VERSION, Request, Response, VERSION};
+pub use frame::{Frame, MAGIC, Request, Response, VERSION, VERSION_2};
 pub use heartbeat::Heartbeat;
 pub use identity::{DistinguishedName, Login, Secured, glob, needs_tls13};
 pub use message::{
@@ -41,6 +44,7 @@ pub use message::{
 };
 pub use name::{InvalidName, check_name, check_xid};
 pub use outbound::Outbound;
+pub use property::{Properties, PropertyType, PropertyValue};
 pub use read_buffer::ReadBuffer;
 pub use reason::{Reason, Refusal};
 pub use report::{Feedback, Reports};

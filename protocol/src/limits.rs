@@ -40,3 +40,5 @@ pub const MAX_TOPIC_LEVELS: usize = 128;
 pub const MAX_USER: usize = 64;
 /// The longest password, in bytes.
 pub const MAX_PASSWORD: usize = 256;
+/// The longest selector, in bytes.
+pub const MAX_SELECTOR: usize = 10_240;

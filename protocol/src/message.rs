@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_CORREL_TEXT, MAX_DESCRIPTOR, MAX_LABEL, MAX_PRIORITY};
-use crate::{Feedback, Publication, Quoted, Reason, Refusal, Reports, check_name};
+use crate::{Extension, Feedback, Publication, Quoted, Reason, Refusal, Reports, check_name};
 
 /// The random identity that the broker gives a client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,7 +75,7 @@ impl CorrelId {
             Self::Text(text) if text.len() > MAX_CORREL_TEXT => Err(Refusal::new(
                 Reason::MD_ERROR,
                 format!(
-                    "The correlation id has {} bytes, and may have {MAX_CORREL_TEXT}. \
+                    "A correlation id or a sender's id has {} bytes, and may have {MAX_CORREL_TEXT}. \
                      Put longer text in a property.",
                     text.len()
                 ),
@@ -185,18 +185,21 @@ pub struct Descriptor {
     pub reply_to: Option<Address>,
     /// The body's media type.
     pub content_type: Option<String>,
-    /// The application's own names and values.
+    /// The application's own names and values, as text. [`Self::typed_properties`] adds their types.
     pub properties: BTreeMap<String, String>,
     /// Messages with one key are delivered one at a time, in order.
     pub key: Option<String>,
     /// The reports that the sender asks for.
     pub reports: Reports,
+    /// Whoever encodes the descriptor appends this block.
+    #[serde(skip)]
+    pub extension: Extension,
 }
 
 impl Descriptor {
     /// Refuses a descriptor that is too large or holds a bad value.
     pub fn check(&self) -> Result<(), Refusal> {
-        if let Some(id) = &self.correl_id {
+        for id in self.correl_id.iter().chain(&self.extension.sender_id()) {
             id.check()?;
         }
         if let Some(address) = &self.reply_to {
@@ -212,7 +215,7 @@ impl Descriptor {
         let size = self.size();
         if size > MAX_DESCRIPTOR {
             let text = format!(
-                "The properties and content type take {size} bytes, and may take {MAX_DESCRIPTOR}. \
+                "The properties and headers take {size} bytes, and may take {MAX_DESCRIPTOR}. \
                  Move the large values into the body."
             );
             return Err(Refusal::new(Reason::MD_ERROR, text));
@@ -220,7 +223,7 @@ impl Descriptor {
         Ok(())
     }
 
-    /// An upper bound on the encoded size of the properties and the content type.
+    /// An upper bound on the encoded size of the properties, the content type and the extension block.
     pub fn size(&self) -> usize {
         const LENGTH_PREFIX: usize = 3;
         let properties = self
@@ -230,7 +233,8 @@ impl Descriptor {
         properties
             .chain(&self.content_type)
             .map(|text| LENGTH_PREFIX + text.len())
-            .sum()
+            .sum::<usize>()
+            + self.extension.as_bytes().len()
     }
 }
 

@@ -81,9 +81,10 @@ reasons! {
     2428 NO_SUBSCRIPTION false "No durable subscription has this name.";
     2429 SUBSCRIPTION_IN_USE true "Another client has the subscription open.";
     2436 DURABILITY_NOT_ALLOWED false "The topic has DURSUB(NO).";
+    2459 SELECTOR_SYNTAX_ERROR false "The selector is not valid.";
     2502 PUBLICATION_FAILURE true "A subscriber that must get the publication cannot, so nobody gets it.";
     2503 SUB_INHIBITED true "The topic has SUB(DISABLED).";
-    2510 SUBSCRIPTION_MISMATCH false "The subscription exists with another filter.";
+    2510 SUBSCRIPTION_MISMATCH false "The subscription exists with another filter or selector.";
     2537 CHANNEL_NOT_AVAILABLE true "The channel is stopped, or has MAXINST clients.";
     2538 HOST_NOT_AVAILABLE true "No broker answers at the address.";
     2540 UNKNOWN_CHANNEL_NAME false "No channel of a fitting type has this name.";

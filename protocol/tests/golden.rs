@@ -39,6 +39,7 @@ fn descriptor() -> Descriptor {
         reply_to: Some("R@QM".into()),
         content_type: Some("t".into()),
         properties: [("k".into(), "v".into())].into(),
+        extension: Default::default(),
         key: Some("y".into()),
         reports: Reports {
             arrival: true,
