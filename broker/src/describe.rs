@@ -75,6 +75,7 @@ pub fn to_json(message: &Received) -> Value {
 pub fn descriptor(message: &Received) -> Map<String, Value> {
     let reports = message.reports();
     let expires_at = message.expires_at().filter(|_| !message.is_expired());
+    let (properties, types) = crate::typed_json::to_json(&message.typed_properties());
     let fields = [
         ("msg_id", json!(message.id().to_string())),
         ("priority", json!(message.priority())),
@@ -82,7 +83,18 @@ pub fn descriptor(message: &Received) -> Map<String, Value> {
         ("backout_count", json!(message.backout_count())),
         ("retry_count", json!(message.retry_count())),
         ("put_time", time(message.put_time())),
-        ("properties", json!(message.properties())),
+        ("properties", json!(properties)),
+        (
+            "property_types",
+            json!((!types.is_empty()).then_some(types)),
+        ),
+        (
+            "sender_id",
+            json!(message.sender_id().map(|id| id.to_string())),
+        ),
+        ("subject", json!(message.subject())),
+        ("key_sequence", json!(message.key_sequence())),
+        ("amqp_body", json!(message.has_amqp_body().then_some(true))),
         (
             "correl_id",
             json!(message.correl_id().map(ToString::to_string)),

@@ -54,7 +54,7 @@ use messaging::expiry;
 use messaging::redelivery::Unparker;
 use metrics::{Metrics, Timeline};
 pub use replay::{Promotion, Replica};
-pub use store::{Copied, Repair, SMALLEST_STEP};
+pub use store::{Copied, Repair, SMALLEST_STEP, Scan};
 use store::{Durable, Store, WORK_PER_HOLD};
 use timers::Timer;
 use triggers::{Readers, Review, Triggers};
@@ -268,6 +268,7 @@ impl Engine {
         while let Some(queue) = self.store.next_touched() {
             has_reviewed = true;
             self.command_queue_changed |= self.store.queue(queue).name == COMMAND_QUEUE;
+            self.store.review_selections(queue);
             self.metrics.note_flow(&self.store, queue);
             self.events.review_depth(&mut self.store, queue);
             if self.triggers.concerns(&self.store, queue) {
@@ -327,6 +328,8 @@ impl Engine {
             } => self.dispatcher.end_lease(store, connection, delivery),
             Timer::Rate(queue) => self.dispatcher.serve_all_readers(store, queue),
             Timer::Isolation(queue) => self.dispatcher.recall_passed_over(store, queue),
+            Timer::IdleSelections(queue) => store.end_idle_selections(queue),
+            Timer::Window(call) => self.dispatcher.widen_window(store, call),
             Timer::Get(call) => return self.dispatcher.time_out(store, call),
             Timer::Trigger(queue) => store.touch(queue),
             Timer::Channel(channel) => self.channels.mark_due(Due::Channel(channel)),

@@ -16,7 +16,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use entry::{Entry, Groups, Mark, RequestMark};
-use keelmq_protocol::{Address, CorrelId, Descriptor, Feedback, MessageId, Publication, Reports};
+use keelmq_protocol::encoding::encoded_length;
+use keelmq_protocol::{
+    Address, CorrelId, Descriptor, Extension, Feedback, MessageId, Publication, Reports,
+};
 pub use redelivery::{Backout, Counts, DeadLetterHeader, Failure, History};
 use serde::{Deserialize, Serialize};
 pub use session::{DedupEntry, SessionState};
@@ -31,6 +34,16 @@ pub struct QueuePosition(pub u64);
 
 impl QueuePosition {
     const SEQUENCE_BITS: u32 = 60;
+    pub const RANKS: usize = 1 << (u64::BITS - Self::SEQUENCE_BITS);
+
+    pub fn in_rank(rank: usize, sequence: u64) -> Self {
+        Self((rank as u64) << Self::SEQUENCE_BITS | sequence)
+    }
+
+    /// The places of one priority have one rank. A new message comes last in its rank.
+    pub fn rank(self) -> usize {
+        (self.0 >> Self::SEQUENCE_BITS) as usize
+    }
 
     /// `sequence` comes from the counter of ids. In an uncommitted put it counts from 0 within the unit.
     pub fn new(priority: u8, sequence: u64) -> Self {
@@ -361,6 +374,9 @@ pub struct Envelope {
     #[serde(with = "stored")]
     pub publication: Option<Box<Publication>>,
     pub origin: Origin,
+    /// [`Entry`] logs it behind the record's other fields.
+    #[serde(skip)]
+    pub extension: Extension,
 }
 
 /// How a message came to this broker, and so what its user's name is worth.
@@ -381,6 +397,7 @@ impl Envelope {
             properties,
             key,
             reports,
+            extension,
         } = descriptor;
         Self {
             put_time,
@@ -394,7 +411,18 @@ impl Envelope {
             feedback: None,
             publication: None,
             origin: Origin::Broker,
+            extension,
         }
+    }
+
+    /// The bytes that it takes in the log.
+    pub fn logged_length(&self) -> u64 {
+        encoded_length(self) + self.extension.as_bytes().len() as u64
+    }
+
+    /// The correlation id of a reply or a report. `own` is the id that the broker gave the message.
+    pub fn id_for_replies(&self, own: MessageId) -> CorrelId {
+        self.extension.sender_id().unwrap_or(CorrelId::Id(own))
     }
 
     pub fn into_descriptor(self) -> Descriptor {
@@ -405,6 +433,7 @@ impl Envelope {
             properties,
             key,
             reports,
+            extension,
             ..
         } = self;
         Descriptor {
@@ -414,6 +443,7 @@ impl Envelope {
             properties,
             key,
             reports,
+            extension,
         }
     }
 }
@@ -439,6 +469,7 @@ impl Content {
             .map(|(name, value)| PER_PROPERTY + name.len() + value.len());
         size_of::<Self>()
             + self.body.len()
+            + self.envelope.extension.as_bytes().len()
             + content_type.as_ref().map_or(0, String::len)
             + properties.sum::<usize>()
     }

@@ -17,13 +17,16 @@ mod mqsc;
 mod objects;
 #[cfg(test)]
 mod reference;
+mod scanner;
 mod scratch;
+mod selector;
 mod server;
 mod status;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod testing;
 mod token_bucket;
+mod typed_json;
 
 pub use broker::Broker;
 pub use scratch::ScratchBroker;

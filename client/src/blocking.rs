@@ -162,6 +162,11 @@ impl Queue {
         self.inner.name()
     }
 
+    /// See [`crate::Queue::select`].
+    pub fn select(&self, selector: &str) -> Result<Self, Error> {
+        self.block_and_wrap(self.inner.select(selector))
+    }
+
     pub fn put(&self, message: impl Into<Message>) -> Result<MessageId, Error> {
         self.runtime.block_on(self.inner.put(message))
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_BODY;
 use keelmq_protocol::{
-    Continuity, Decoder, Heartbeat, MAGIC, Outbound, PULL_VERSION, Piece, Quoted, ReadBuffer,
-    Reason, Refusal, Request, Response, Ticket, VERSION, parse_addresses,
+    Continuity, Decoder, Heartbeat, MAGIC, Outbound, Piece, Quoted, ReadBuffer, Reason, Refusal,
+    Request, Response, Ticket, VERSION, VERSION_2, parse_addresses,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
@@ -127,7 +127,7 @@ impl Options {
         Request::Hello {
             magic: MAGIC,
             min_version: VERSION,
-            max_version: PULL_VERSION,
+            max_version: VERSION_2,
             heartbeat_ms: whole_millis(self.heartbeat).try_into().unwrap_or(u32::MAX),
             application: truncated(&self.application),
             // No channel has so long a name, so the broker refuses it with or without the cut.

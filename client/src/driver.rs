@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use keelmq_protocol::{
-    CorrelId, Decoder, Outbound, Piece, PutTarget, ReadBuffer, Reason, Refusal, Request, Response,
+    Decoder, Outbound, Piece, PutTarget, ReadBuffer, Reason, Refusal, Request, Response,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
@@ -182,7 +182,7 @@ fn route(state: &mut State, number: u64, response: Response, body: Bytes, now: I
                 messages: 1,
                 bytes: body.len() as u64,
             });
-            if let Some(CorrelId::Id(request)) = &descriptor.correl_id
+            if let Some(request) = &descriptor.correl_id
                 && let Some(requester) = state.requesters.remove(request)
             {
                 _ = requester.send(Received {
@@ -236,7 +236,9 @@ fn note_for_reopening(state: &mut State, number: u64, waiter: &Waiter, answer: &
         (
             Request::Open { handle, .. }
             | Request::OpenTopic { handle, .. }
-            | Request::Subscribe { handle, .. },
+            | Request::OpenSelected { handle, .. }
+            | Request::Subscribe { handle, .. }
+            | Request::SubscribeSelected { handle, .. },
             Response::Opened { name, owns_queue },
         ) => {
             let mut request = request.clone();
@@ -256,6 +258,11 @@ fn note_for_reopening(state: &mut State, number: u64, waiter: &Waiter, answer: &
                 // An empty filter only resumes, so a durable subscription that an administrator has
                 // deleted is not silently made again.
                 Request::Subscribe {
+                    filter,
+                    durable: Some(_),
+                    ..
+                }
+                | Request::SubscribeSelected {
                     filter,
                     durable: Some(_),
                     ..

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::HashMap;
 use keelmq_protocol::limits::MAX_TAKEN;
-use keelmq_protocol::{Outbound, PULL_VERSION, Request, Response};
+use keelmq_protocol::{Outbound, Request, Response, VERSION_2};
 use tokio::time::Instant;
 
 use crate::Error;
@@ -94,7 +94,7 @@ impl State {
             }
         } else if self.is_connected && self.ended.is_none() {
             self.last_number += 1;
-            let request = feed.subscribe(self.last_number, replaces, self.version >= PULL_VERSION);
+            let request = feed.subscribe(self.last_number, replaces, self.version >= VERSION_2);
             self.feeds.ids.insert(self.last_number, id);
             self.outbound.push(self.last_number, &request, Bytes::new());
         }
@@ -141,7 +141,7 @@ impl State {
             });
         }
         if let Poll::Ready(Ok(taken)) = &next
-            && self.version >= PULL_VERSION
+            && self.version >= VERSION_2
         {
             self.feeds.taken.push((taken.delivery, now));
         }

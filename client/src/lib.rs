@@ -24,6 +24,7 @@
 //! | have messages pushed, as a `Stream` | [`Queue::consume`] |
 //! | run a handler for each, with retries and leases | [`Queue::workers`] |
 //! | have each handler reply and acknowledge in one step | [`Workers::run_in_units`] |
+//! | take only the messages that match a JMS selector | [`Queue::select`] |
 //! | look without taking | [`Queue::browse`] |
 //! | put and get on several queues, all or nothing | [`Client::begin`] |
 //! | commit together with a database | [`UnitOfWork::prepare`] |
@@ -93,8 +94,8 @@ pub use error::{Error, Retry};
 pub use get::Get;
 pub use keelmq_protocol::{
     Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, HeldLog, Launch, Listed, MessageId,
-    MessageRef, MessageStanding, Outcome, OutputFormat, Persistence, Reason, Redrive, Refusal,
-    Reports, RouteStep,
+    MessageRef, MessageStanding, Outcome, OutputFormat, Persistence, Properties, PropertyType,
+    PropertyValue, Reason, Redrive, Refusal, Reports, RouteStep,
 };
 pub use keelmq_tls::Tls;
 pub use listing::Listing;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelmq_protocol::limits::{MAX_BODY, MAX_LABEL};
 use keelmq_protocol::{
-    Address, CorrelId, Descriptor, Persistence, PutOptions, Reason, Refusal, Reports,
+    Address, CorrelId, Descriptor, Persistence, PropertyValue, PutOptions, Reason, Refusal,
+    Reports, Tag,
 };
 
 /// A message to put. Text and bytes convert to one, so `queue.put("hello")` works.
@@ -16,6 +17,7 @@ use keelmq_protocol::{
 ///     .content_type("application/json")
 ///     .correl_id("order-17")
 ///     .property("region", "eu")
+///     .typed_property("amount", 120)
 ///     .priority(7)
 ///     .expiry(Duration::from_secs(60));
 /// ```
@@ -114,9 +116,47 @@ impl Message {
         self
     }
 
-    /// Sets one property. Together they may take 32 KiB.
-    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.descriptor.properties.insert(name.into(), value.into());
+    /// Sets one property, as text. Together they may take 32 KiB.
+    pub fn property(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.typed_property(name, value.into())
+    }
+
+    /// Sets one property, with its type. A selector compares only numbers with numbers.
+    pub fn typed_property(self, name: impl Into<String>, value: impl Into<PropertyValue>) -> Self {
+        self.typed_properties([(name.into(), value.into())])
+    }
+
+    /// Sets many properties.
+    pub fn typed_properties(
+        mut self,
+        properties: impl IntoIterator<Item = (String, PropertyValue)>,
+    ) -> Self {
+        self.descriptor.set_properties(properties);
+        self
+    }
+
+    /// The application's own id for the message, up to 128 bytes. JMS shows it as `JMSMessageID`, and
+    /// replies and reports carry it as their correlation id. The broker still gives the message an id too.
+    pub fn sender_id(mut self, id: impl Into<CorrelId>) -> Self {
+        self.descriptor.extension.set_sender_id(&id.into());
+        self
+    }
+
+    /// What kind of message it is. JMS shows it as `JMSType`.
+    pub fn subject(mut self, subject: &str) -> Self {
+        self.descriptor.extension.set_subject(subject);
+        self
+    }
+
+    /// The message's number within its key, for the receiver. It does not change the order of delivery.
+    pub fn key_sequence(mut self, sequence: u32) -> Self {
+        self.descriptor.extension.set_key_sequence(sequence);
+        self
+    }
+
+    /// Says that the body is the encoded body sections of an AMQP message. See [`crate::Received::has_amqp_body`].
+    pub fn amqp_body(mut self) -> Self {
+        self.descriptor.extension.set(Tag::AMQP_BODY, &[]);
         self
     }
 

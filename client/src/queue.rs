@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::{Address, MessageId, PutTarget, Request, Response};
+use keelmq_protocol::{Address, MessageId, PutTarget, Request, Response, check_selector_length};
 
 use crate::shared::Shared;
 use crate::{Backoff, Client, Depths, Error, Message, Retry};
@@ -64,7 +64,9 @@ impl Queue {
         let number = client.next_number() as u32;
         let request = request(number);
         let is_topic = matches!(request, Request::OpenTopic { .. });
-        let qmgr = if let Request::Open { address, .. } = &request {
+        let qmgr = if let Request::Open { address, .. } | Request::OpenSelected { address, .. } =
+            &request
+        {
             address.qmgr.clone()
         } else {
             None
@@ -89,6 +91,31 @@ impl Queue {
     /// The name that was opened, or that of the queue made from a model.
     pub fn name(&self) -> &str {
         &self.address.queue
+    }
+
+    /// Opens the queue again, so that gets, consumers, workers, browsers and [`Self::depths`] see only the
+    /// messages that match a JMS selector.
+    ///
+    /// ```
+    /// # #[tokio::main]
+    /// # async fn main() -> Result<(), keelmq_client::Error> {
+    /// # use keelmq_client::Message;
+    /// # let broker = keelmq::ScratchBroker::with("DEFINE QLOCAL(ORDERS)");
+    /// # let orders = keelmq_client::connect(broker.address()).await?.queue("ORDERS").await?;
+    /// orders.put(Message::new("small").typed_property("amount", 5)).await?;
+    /// orders.put(Message::new("large").typed_property("amount", 500)).await?;
+    /// let large = orders.select("amount > 100").await?;
+    /// assert_eq!(large.get().await?.unwrap().body(), "large");
+    /// # Ok(()) }
+    /// ```
+    pub async fn select(&self, selector: &str) -> Result<Self, Error> {
+        check_selector_length(selector)?;
+        Self::open_with(self.client(), |handle| Request::OpenSelected {
+            handle,
+            address: Address::clone(&self.address),
+            selector: selector.to_owned(),
+        })
+        .await
     }
 
     /// The connection that it is open on.

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use keelmq_protocol::{
-    Address, CorrelId, DeadLetter, Descriptor, Feedback, MessageId, Reason, Refusal, Reports, Stamp,
+    Address, CorrelId, DeadLetter, Descriptor, Feedback, MessageId, Properties, PropertyValue,
+    Reason, Refusal, Reports, Stamp, Tag,
 };
 
 use crate::Message;
@@ -138,14 +139,45 @@ impl Received {
         self.descriptor.content_type.as_deref()
     }
 
-    /// One property.
+    /// One property, as text.
     pub fn property(&self, name: &str) -> Option<&str> {
         self.descriptor.properties.get(name).map(String::as_str)
     }
 
-    /// All properties.
+    /// All properties, as text.
     pub fn properties(&self) -> &BTreeMap<String, String> {
         &self.descriptor.properties
+    }
+
+    /// One property, with its type.
+    pub fn typed_property(&self, name: &str) -> Option<PropertyValue> {
+        self.typed_properties().get(name)
+    }
+
+    /// All properties, with their types.
+    pub fn typed_properties(&self) -> Properties<'_> {
+        self.descriptor.typed_properties()
+    }
+
+    /// The id that its sender gave it, such as a `JMSMessageID`.
+    pub fn sender_id(&self) -> Option<CorrelId> {
+        self.descriptor.extension.sender_id()
+    }
+
+    /// What kind of message it is, such as a `JMSType`.
+    pub fn subject(&self) -> Option<&str> {
+        self.descriptor.extension.subject()
+    }
+
+    /// Its sender's number for it within its key.
+    pub fn key_sequence(&self) -> Option<u32> {
+        self.descriptor.extension.key_sequence()
+    }
+
+    /// Whether the body is in AMQP's encoding. It is for a body that was neither one text nor one run of
+    /// bytes, such as that of a JMS `MapMessage`.
+    pub fn has_amqp_body(&self) -> bool {
+        self.descriptor.extension.get(Tag::AMQP_BODY).is_some()
     }
 
     /// Why it is a dead letter, if it is one.
@@ -158,7 +190,7 @@ impl Received {
         self.stamp.destination.as_deref()
     }
 
-    /// The address of the answer, and the answer with this message's id as its correlation id.
+    /// The address of the answer, and the answer with the correlation id that the sender waits for.
     pub(crate) fn address_reply(&self, mut reply: Message) -> Result<(Address, Message), Refusal> {
         let text = || {
             format!(
@@ -169,7 +201,8 @@ impl Received {
         let address = self
             .reply_to()
             .ok_or_else(|| Refusal::new(Reason::MISSING_REPLY_TO_Q, text()))?;
-        reply.descriptor.correl_id.get_or_insert(self.id().into());
+        let id = self.sender_id().unwrap_or(self.id().into());
+        reply.descriptor.correl_id.get_or_insert(id);
         Ok((address.clone(), reply))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use keelmq_protocol::{MessageId, Request, Response};
+use keelmq_protocol::{CorrelId, Request, Response};
 use tokio::sync::oneshot;
 
 use crate::queue::DEFAULT_MODEL;
@@ -51,17 +51,17 @@ impl Queue {
             .reply_queue
             .get_or_try_init(|| make_reply_queue(client))
             .await?;
-        let put = shared
-            .prepare_put(message.into().reply_to(reply_queue))
-            .await?;
+        let message = message.into().reply_to(reply_queue);
+        let sender_id = message.descriptor.extension.sender_id();
+        let put = shared.prepare_put(message).await?;
         let (requester, reply) = oneshot::channel();
         let (stored, _forget_guard) = shared.with_state(|state| {
             if let Some(why) = &state.replies_ended {
                 return Err(why.clone().into());
             }
             let stored = put.send(state, self.target(None), None)?;
-            let id = stored.id();
-            state.requesters.insert(id, requester);
+            let id = sender_id.unwrap_or(stored.id().into());
+            state.requesters.insert(id.clone(), requester);
             Ok::<_, Error>((stored, ForgetOnDrop { shared, id }))
         })?;
         stored.await?;
@@ -130,7 +130,7 @@ impl Drop for CloseOnDrop<'_> {
 
 struct ForgetOnDrop<'a> {
     shared: &'a Shared,
-    id: MessageId,
+    id: CorrelId,
 }
 
 impl Drop for ForgetOnDrop<'_> {

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use keelmq_protocol::{MessageId, Outbound, Reason, Refusal, Request, Response, Ticket};
+use keelmq_protocol::{CorrelId, Outbound, Reason, Refusal, Request, Response, Ticket, VERSION_2};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
@@ -54,7 +54,7 @@ pub(crate) struct State {
     pub settled_below: u64,
     pub handles: BTreeMap<u32, OpenHandle>,
     /// Callers of `request`, by the id of what they sent.
-    pub requesters: HashMap<MessageId, oneshot::Sender<Received>>,
+    pub requesters: HashMap<CorrelId, oneshot::Sender<Received>>,
     /// Why the broker ended the reply queue's consumer.
     pub replies_ended: Option<Refusal>,
     /// Why no more requests are taken.
@@ -90,6 +90,10 @@ impl State {
         body: Bytes,
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Pending, Error> {
+        if self.version < VERSION_2 && request.needs_version_2() {
+            let text = "The broker runs an older release, which has no selectors, typed properties, subjects or senders' ids. Upgrade the broker.";
+            return Err(Refusal::new(Reason::FUNCTION_NOT_SUPPORTED, text).into());
+        }
         let idempotence = Idempotence::of(&request);
         if idempotence == Idempotence::Once {
             self.notify_settled(SETTLED_EVERY);

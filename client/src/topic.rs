@@ -3,7 +3,7 @@
 use std::pin::Pin;
 
 use keelmq_protocol::limits::MAX_LABEL;
-use keelmq_protocol::{MessageId, Reason, Refusal, Request, check_topic};
+use keelmq_protocol::{MessageId, Reason, Refusal, Request, check_selector_length, check_topic};
 
 use crate::{Client, Error, Message, Producer, Queue};
 
@@ -50,12 +50,19 @@ pub struct Subscribe {
     filter: String,
     durable: Option<String>,
     new_only: bool,
+    selector: Option<String>,
 }
 
 impl Subscribe {
     /// It outlives the client and the broker, until [`Client::unsubscribe`]. One that exists is resumed.
     pub fn durable(mut self, name: impl Into<String>) -> Self {
         self.durable = Some(name.into());
+        self
+    }
+
+    /// It gets only the publications that match this JMS selector.
+    pub fn selector(mut self, selector: impl Into<String>) -> Self {
+        self.selector = Some(selector.into());
         self
     }
 
@@ -76,6 +83,7 @@ impl IntoFuture for Subscribe {
             filter,
             durable,
             new_only,
+            selector,
         } = self;
         Box::pin(async move {
             if let Some(name) = &durable {
@@ -84,11 +92,21 @@ impl IntoFuture for Subscribe {
             if !filter.is_empty() {
                 check_topic(&filter)?;
             }
-            Queue::open_with(&client, |handle| Request::Subscribe {
-                handle,
-                filter,
-                durable,
-                new_only,
+            check_selector_length(selector.as_deref().unwrap_or_default())?;
+            Queue::open_with(&client, |handle| match selector {
+                Some(selector) => Request::SubscribeSelected {
+                    handle,
+                    filter,
+                    durable,
+                    new_only,
+                    selector,
+                },
+                None => Request::Subscribe {
+                    handle,
+                    filter,
+                    durable,
+                    new_only,
+                },
             })
             .await
         })
@@ -117,6 +135,7 @@ impl Client {
             filter: filter.into(),
             durable: None,
             new_only: false,
+            selector: None,
         }
     }
 

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use keelmq_client::{Browser, MessageId};
 
+use super::common::SelectorArg;
 use super::locate::Target;
 use super::print;
 
@@ -21,6 +22,8 @@ pub struct Args {
     /// Only messages with this correlation id
     #[arg(long, value_name = "ID")]
     correl_id: Option<String>,
+    #[command(flatten)]
+    selector: SelectorArg,
     /// Print each message as one line of JSON, with its descriptor
     #[arg(long)]
     json: bool,
@@ -28,7 +31,7 @@ pub struct Args {
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     let client = target.connect("browse").await?;
-    let mut browser = client.queue(&args.queue).await?.browse();
+    let mut browser = args.selector.open(&client, &args.queue).await?.browse();
     if let Some(id) = args.msg_id {
         browser = browser.message_id(id);
     }

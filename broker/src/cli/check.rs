@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-use keelmq_protocol::encoding;
 use keelmq_storage::disk::Folder;
 use keelmq_storage::{Inspector, Log, Severity};
 
@@ -160,8 +159,7 @@ fn append(log: &mut Log, record: Record, body: Bytes) -> anyhow::Result<()> {
         record,
         mark: Mark::Plain,
     };
-    log.tail
-        .append(|fields| encoding::encode(&entry, fields), body);
+    log.tail.append(|fields| entry.encode(fields), body);
     if log.tail.waiting() >= WRITE_EVERY {
         flush(log)?;
     }

@@ -2,6 +2,8 @@
 
 use std::io::Write;
 
+use keelmq_client::{Client, Queue};
+
 /// The exit status of a command that found no message.
 pub const NO_MESSAGE: u8 = 3;
 
@@ -29,4 +31,22 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
     humantime::parse_duration(text)
         .map_err(|error| format!("write a time with its unit, such as 500ms, 30s or 2h ({error})"))
+}
+
+/// The `--selector` of the commands that read a queue.
+#[derive(clap::Args)]
+pub struct SelectorArg {
+    /// Only messages that match this JMS selector, such as "region = 'eu' AND amount > 100"
+    #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
+    pub selector: Option<String>,
+}
+
+impl SelectorArg {
+    pub async fn open(&self, client: &Client, name: &str) -> Result<Queue, keelmq_client::Error> {
+        let queue = client.queue(name).await?;
+        match &self.selector {
+            Some(selector) => queue.select(selector).await,
+            None => Ok(queue),
+        }
+    }
 }

@@ -13,7 +13,7 @@ use anyhow::Context;
 use futures_util::future::{join_all, try_join_all};
 use keelmq_client::{Confirmation, Delivery, Get, MessageId, Queue, Reason};
 
-use super::common::{NO_MESSAGE, parse_duration, print_error};
+use super::common::{NO_MESSAGE, SelectorArg, parse_duration, print_error};
 use super::locate::Target;
 use super::print;
 
@@ -51,6 +51,8 @@ pub struct TakeArgs {
     /// Only messages with this correlation id
     #[arg(long, value_name = "ID")]
     correl_id: Option<String>,
+    #[command(flatten)]
+    pub selector: SelectorArg,
     /// Roll back afterwards, so that the messages stay and their backout counts rise
     #[arg(long)]
     backout: bool,
@@ -63,12 +65,9 @@ pub struct TakeArgs {
 }
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
-    take_and_close(
-        &target.connect("get").await?.queue(&args.queue).await?,
-        &args.take,
-        1,
-    )
-    .await
+    let client = target.connect("get").await?;
+    let queue = args.take.selector.open(&client, &args.queue).await?;
+    take_and_close(&queue, &args.take, 1).await
 }
 
 /// `default_count` is how many to take without `--count` or `--all`.
@@ -87,11 +86,12 @@ pub async fn take_and_close(
     if result? > 0 || args.all {
         return Ok(ExitCode::SUCCESS);
     }
-    let matching = if args.msg_id.is_some() || args.correl_id.is_some() {
-        " that matches"
-    } else {
-        ""
-    };
+    let matching =
+        if args.msg_id.is_some() || args.correl_id.is_some() || args.selector.selector.is_some() {
+            " that matches"
+        } else {
+            ""
+        };
     print_error(&anyhow::anyhow!(
         "{}: {} has no message{matching}.",
         Reason::NO_MSG_AVAILABLE,

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use keelmq_client::Message;
+use keelmq_client::{Message, PropertyValue};
 use keelmq_protocol::limits::MAX_BODY;
 
 use super::common::parse_duration;
 use super::put_dedup::LineIds;
 use super::put_json;
 use crate::describe::ReportKind;
+use crate::typed_json;
 
 /// Lines travel from the reading thread in groups of about this many bytes.
 const GROUP: usize = 64 << 10;
@@ -65,9 +66,18 @@ pub struct Args {
     /// Discard the messages after this long, such as 30s
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     expiry: Option<Duration>,
-    /// A property. May be repeated
+    /// A property: NAME=TEXT, or NAME:=JSON for a number, true, false or null. May be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = property)]
-    property: Vec<(String, String)>,
+    property: Vec<(String, PropertyValue)>,
+    /// What kind of message it is. JMS shows it as JMSType
+    #[arg(long, value_name = "TEXT")]
+    subject: Option<String>,
+    /// Your own id for the message. JMS shows it as JMSMessageID, and replies carry it
+    #[arg(long, value_name = "ID")]
+    sender_id: Option<String>,
+    /// The message's number within its key. JMS shows it as JMSXGroupSeq
+    #[arg(long, value_name = "N")]
+    key_sequence: Option<u32>,
     /// The queue for the answers
     #[arg(long, value_name = "QUEUE")]
     reply_to: Option<String>,
@@ -81,19 +91,31 @@ pub struct Args {
     pub retain: bool,
 }
 
-fn property(text: &str) -> Result<(String, String), &'static str> {
+fn property(text: &str) -> Result<(String, PropertyValue), &'static str> {
     let (name, value) = text
         .split_once('=')
-        .filter(|(name, _)| !name.is_empty())
-        .ok_or("write NAME=VALUE")?;
-    Ok((name.to_owned(), value.to_owned()))
+        .filter(|(name, _)| !matches!(*name, "" | ":"))
+        .ok_or("write NAME=TEXT or NAME:=JSON")?;
+    let Some(name) = name.strip_suffix(':') else {
+        return Ok((name.to_owned(), value.into()));
+    };
+    let json = serde_json::from_str(value)
+        .map_err(|_| "what follows := is not JSON. For text, write NAME=TEXT")?;
+    Ok((name.to_owned(), typed_json::value_of(&json)?))
 }
 
 impl Args {
     /// Applies the flags to a message.
     fn apply(&self, mut message: Message) -> Message {
-        for (name, value) in &self.property {
-            message = message.property(name, value);
+        message = message.typed_properties(self.property.iter().cloned());
+        if let Some(subject) = &self.subject {
+            message = message.subject(subject);
+        }
+        if let Some(id) = &self.sender_id {
+            message = message.sender_id(id.as_str());
+        }
+        if let Some(sequence) = self.key_sequence {
+            message = message.key_sequence(sequence);
         }
         if let Some(priority) = self.priority {
             message = message.priority(priority);

@@ -11,6 +11,7 @@ use keelmq_protocol::Quoted;
 use serde::de::IgnoredAny;
 
 use crate::describe::ReportKind;
+use crate::typed_json;
 
 /// One line of `browse --json`.
 #[derive(serde::Deserialize)]
@@ -30,7 +31,14 @@ struct JsonMessage {
     #[serde(default)]
     report_options: Vec<ReportKind>,
     #[serde(default)]
-    properties: BTreeMap<String, String>,
+    properties: serde_json::Map<String, serde_json::Value>,
+    #[serde(default)]
+    property_types: BTreeMap<String, String>,
+    sender_id: Option<String>,
+    subject: Option<String>,
+    key_sequence: Option<u32>,
+    #[serde(default)]
+    amqp_body: bool,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
@@ -83,8 +91,19 @@ pub fn parse(line: &[u8], keeps_expiry: bool) -> anyhow::Result<Message> {
         message = message.delay(left);
     }
     message = message.reports(ReportKind::combine(&parsed.report_options));
-    for (name, value) in parsed.properties {
-        message = message.property(name, value);
+    let properties = typed_json::from_json(parsed.properties, &parsed.property_types);
+    message = message.typed_properties(properties.map_err(anyhow::Error::msg)?);
+    if let Some(id) = parsed.sender_id {
+        message = message.sender_id(id);
+    }
+    if let Some(subject) = parsed.subject {
+        message = message.subject(&subject);
+    }
+    if let Some(sequence) = parsed.key_sequence {
+        message = message.key_sequence(sequence);
+    }
+    if parsed.amqp_body {
+        message = message.amqp_body();
     }
     if let Some(priority) = parsed.priority {
         message = message.priority(priority);

@@ -2,7 +2,7 @@
 //!
 //! The messages are listed before any is touched, so a replay ends even if they come straight back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use keelmq_client::{
 };
 use keelmq_protocol::limits::MAX_REDRIVE;
 
-use super::common::{NO_MESSAGE, print_notice};
+use super::common::{NO_MESSAGE, SelectorArg, print_notice};
 use super::locate::Target;
 
 #[derive(clap::Args)]
@@ -33,6 +33,8 @@ pub struct Args {
     /// Only those that were meant for this queue
     #[arg(long, value_name = "QUEUE")]
     meant_for: Option<String>,
+    #[command(flatten)]
+    selector: SelectorArg,
     /// Only the messages that are damaged on disk, which can only be discarded
     #[arg(long)]
     damaged: bool,
@@ -176,7 +178,42 @@ fn explain_old_broker(error: keelmq_client::Error) -> anyhow::Error {
     }
 }
 
+/// The stored numbers of the messages that match. A browse gives only ids, which copies of a publication share, so
+/// an id counts only if every message that has it matches.
+async fn selected_messages(queue: &Queue, selector: &str) -> anyhow::Result<HashSet<u64>> {
+    let mut by_id = HashMap::<MessageId, (Vec<u64>, usize)>::new();
+    let mut listing = queue.list();
+    while let Some(listed) = listing.next_message().await.map_err(explain_old_broker)? {
+        if listed.standing != MessageStanding::Damaged {
+            by_id
+                .entry(listed.message.id)
+                .or_default()
+                .0
+                .push(listed.message.stored);
+        }
+    }
+    let mut browser = queue.select(selector).await?.browse().without_bodies();
+    while let Some(message) = browser.next_message().await? {
+        by_id.entry(message.id()).or_default().1 += 1;
+    }
+    let mut selected = HashSet::new();
+    for (id, (stored, matches)) in by_id {
+        if matches >= stored.len() {
+            selected.extend(stored);
+        } else if matches > 0 {
+            print_notice(format_args!(
+                "Several messages have the id {id}, and only some match. They all stay."
+            ));
+        }
+    }
+    Ok(selected)
+}
+
 async fn list(queue: &Queue, args: &Args, job: &Job) -> anyhow::Result<Listing> {
+    let selected = match &args.selector.selector {
+        Some(selector) => Some(selected_messages(queue, selector).await?),
+        None => None,
+    };
     let mut on_queue = queue.list();
     if let Some(id) = args.msg_id {
         on_queue = on_queue.message_id(id);
@@ -191,6 +228,12 @@ async fn list(queue: &Queue, args: &Args, job: &Job) -> anyhow::Result<Listing> 
         let Some(listed) = on_queue.next_message().await.map_err(explain_old_broker)? else {
             break;
         };
+        if selected
+            .as_ref()
+            .is_some_and(|selected| !selected.contains(&listed.message.stored))
+        {
+            continue;
+        }
         let (reason, intended) = listed.dead_letter.unzip();
         let is_for = |wanted: &Address| {
             intended.as_ref().is_some_and(|intended| {

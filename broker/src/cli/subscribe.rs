@@ -48,6 +48,9 @@ pub async fn run(
     if new_only {
         subscribe = subscribe.new_only();
     }
+    if let Some(selector) = &take.selector.selector {
+        subscribe = subscribe.selector(selector);
+    }
     let queue = subscribe.await?;
     print_notice("Subscribed.");
     if !take.all {

@@ -16,7 +16,7 @@ use tokio::process::ChildStderr;
 use tokio_util::sync::CancellationToken;
 
 use super::child::{self, Reaper, Running};
-use super::common::{parse_duration, print_notice};
+use super::common::{SelectorArg, parse_duration, print_notice};
 use super::locate::Target;
 
 /// From `sysexits.h`.
@@ -26,7 +26,7 @@ const TEMPORARY_FAILURE: i32 = 75;
 /// may keep the pipe open.
 const STDERR_DEADLINE: Duration = Duration::from_millis(250);
 /// A message that lacks one of these must not inherit it from an outer worker.
-const OPTIONAL_FIELDS: &str = "CORREL_ID KEY TOPIC RETAINED REPLY_TO CONTENT_TYPE EXPIRES_AT DUE_AT LAST_ERROR REPORT USER DESTINATION DEAD_LETTER";
+const OPTIONAL_FIELDS: &str = "PROPERTY_TYPES SENDER_ID SUBJECT KEY_SEQUENCE AMQP_BODY CORREL_ID KEY TOPIC RETAINED REPLY_TO CONTENT_TYPE EXPIRES_AT DUE_AT LAST_ERROR REPORT USER DESTINATION DEAD_LETTER";
 
 #[derive(clap::Args)]
 #[command(
@@ -39,6 +39,8 @@ pub struct Args {
     /// So many programs run at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=4096))]
     workers: u16,
+    #[command(flatten)]
+    selector: SelectorArg,
     /// End after so many deliveries
     #[arg(long, value_name = "N")]
     count: Option<u64>,
@@ -64,7 +66,8 @@ struct Job {
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     which::which(&args.program[0])
         .with_context(|| format!("cannot run {}", args.program[0].display()))?;
-    let queue = target.connect("work").await?.queue(&args.queue).await?;
+    let client = target.connect("work").await?;
+    let queue = args.selector.open(&client, &args.queue).await?;
     let mut pool = queue.workers().concurrency(args.workers.into());
     if let Some(count) = args.count {
         pool = pool.count(count);

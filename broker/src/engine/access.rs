@@ -44,6 +44,8 @@ pub struct Peer {
     /// A channel without an MCAUSER may use what any client may before rights are enforced.
     pub is_unnamed_channel: bool,
     pub application: Arc<str>,
+    /// The container id of an AMQP client, which JMS calls the client id.
+    pub client_id: Option<Arc<str>>,
     /// None on the socket.
     pub address: Option<IpAddr>,
     /// The user of this host who runs the program. It is only for the logs.

@@ -12,6 +12,7 @@ use keelmq_protocol::{
 use keelmq_storage::Pinned;
 
 use crate::journal::{Content, Counts, Envelope, Header, Id, Subject};
+use crate::selector::{self, Expression};
 
 /// A client's connection, or one connection of a channel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -65,6 +66,17 @@ pub enum Operation {
     },
     /// The next part of the body that `BeginPut` announced. The call's number is ignored.
     PutPart(Bytes),
+    /// A part of a body whose length is not known until its end. Only the call of the last part is answered.
+    PutStreamed {
+        stream: u32,
+        put: Put,
+        part: Bytes,
+        is_last: bool,
+    },
+    /// Drops the parts that a stream has had so far.
+    AbortStream {
+        stream: u32,
+    },
     /// A `wait` of `None` has no end.
     Get {
         handle: u32,
@@ -80,6 +92,16 @@ pub enum Operation {
     SetDemand {
         consumer: u64,
         demand: Demand,
+    },
+    /// For [`Flow::Window`]: sets how many deliveries the consumer may have had in all.
+    SetLimit {
+        consumer: u64,
+        deliveries: u64,
+    },
+    /// For [`Flow::Window`]: sends what is ready, withdraws the rest of the credit, and is answered after that.
+    Drain {
+        consumer: u64,
+        extent: DrainExtent,
     },
     /// Handlers have taken these offers, each so long ago.
     NoteTaken(Vec<(u64, Duration)>),
@@ -143,6 +165,8 @@ pub enum Operation {
     ForgetBelow {
         number: u64,
     },
+    /// Does nothing, and is answered after all earlier calls that have taken effect.
+    Barrier,
     /// Does nothing, and is answered like any other.
     Ping,
 }
@@ -160,12 +184,32 @@ pub enum OpenTarget {
         topic: String,
         last_stored: u64,
     },
-    /// An empty filter only resumes a durable subscription.
-    Subscription {
-        filter: String,
-        durable: Option<String>,
-        new_only: bool,
+    /// A queue, of which the handle sees only the messages that match.
+    Selection {
+        address: Address,
+        selector: Option<Arc<Expression>>,
     },
+    Subscription(Subscribe),
+    /// The front end has found the request wrong. The engine refuses it, in its turn.
+    Invalid(Refusal),
+}
+
+/// Makes or resumes a subscription.
+#[derive(Debug, Clone, Default)]
+pub struct Subscribe {
+    /// An empty filter only resumes.
+    pub filter: String,
+    /// One that is not durable has a name only if it is shared.
+    pub name: Option<String>,
+    pub is_durable: bool,
+    /// Whether several handles may have it open, and share its messages.
+    pub is_shared: bool,
+    pub new_only: bool,
+    pub selector: Option<Arc<Expression>>,
+    /// It gets nothing that a connection with this client id publishes.
+    pub excluded_client: Option<Arc<str>>,
+    /// Whether one that exists with another definition is replaced. Otherwise the call is refused.
+    pub replaces: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -186,12 +230,29 @@ pub struct Credit {
 pub struct Consume {
     pub handle: u32,
     pub credit: Credit,
-    /// Whether each credit stands for a handler that is waiting now.
-    pub paced: bool,
-    /// Whether it states a [`Demand`] and gets offers. Its credit in bytes is then restored as it takes them.
-    pub pulls: bool,
+    pub flow: Flow,
     /// A consumer whose place it takes.
     pub replaces: Option<Cancel>,
+}
+
+/// What decides how many messages a consumer is sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    /// Its credit. With `paced`, each credit stands for a handler that is waiting now.
+    Credit { paced: bool },
+    /// Its [`Demand`]. It gets offers, and its credit in bytes is restored as it takes them.
+    Demand,
+    /// The broker, from the pace at which it settles. Its credit is only a ceiling.
+    Window,
+}
+
+/// How much a drain sends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DrainExtent {
+    /// As much as the credit allows.
+    Credit,
+    /// A little more than the window, for a client that drains only to learn whether there is a message.
+    Window,
 }
 
 /// What a consumer wants now. The offers that it has not yet taken count against it.
@@ -228,6 +289,8 @@ pub enum Settlement {
     },
     /// The message goes back, and its backout count stays.
     Release,
+    /// As `Release`, from a client that does so when its handler fails. After many, the message is slowed.
+    Decline,
     BackOut {
         error: Option<String>,
     },
@@ -368,11 +431,9 @@ impl Event {
 #[derive(Debug, Clone)]
 pub enum Signal {
     /// The caller's first signal. An incoming one goes to `Engine::answer_call`.
-    Join {
-        channel: String,
-        qmgr: String,
-        intent: Intent,
-    },
+    Join(Join),
+    /// The called end's first signal, if both ends speak a version above 1.
+    Version(u16),
     Terms {
         qmgr: String,
         terms: Terms,
@@ -410,6 +471,16 @@ pub enum Signal {
         id: u64,
         steps: Vec<RouteStep>,
     },
+}
+
+/// What another broker says when it calls.
+#[derive(Debug, Clone)]
+pub struct Join {
+    pub channel: String,
+    pub qmgr: String,
+    pub intent: Intent,
+    /// The newest version of the protocol that both ends speak.
+    pub version: u16,
 }
 
 /// What a channel says of one message that it carries.
@@ -495,6 +566,8 @@ pub struct Outgoing {
     pub(super) counts: Counts,
     pub(super) expires_at: Option<u64>,
     pub(super) header: Option<Header>,
+    /// In a browse, the message is sent only if it matches this.
+    pub(super) selector: Option<Arc<Expression>>,
 }
 
 impl Outgoing {
@@ -510,6 +583,17 @@ impl Outgoing {
             }
         }
         weight
+    }
+
+    pub fn subject<'a>(&self, envelope: &'a Envelope) -> selector::Subject<'a> {
+        selector::Subject::new(envelope, self.message_id, self.priority, self.persistent)
+    }
+
+    /// False for a message that its browser's selector leaves out.
+    pub fn is_wanted(&self, envelope: &Envelope) -> bool {
+        self.selector
+            .as_ref()
+            .is_none_or(|selector| selector.selects(&self.subject(envelope)))
     }
 
     /// What the broker and the sender say about the message. `qmgr` is this broker's name.

@@ -100,6 +100,12 @@ impl Channels {
                 (ChannelInput::Signal(Signal::Terms { qmgr, terms }), role) => {
                     channels.receive_terms(store, connection, role, qmgr, terms)
                 }
+                (ChannelInput::Signal(Signal::Version(version)), _)
+                    if connection.is_caller && connection.partner.is_none() =>
+                {
+                    connection.version = version;
+                    Ok(())
+                }
                 _ if connection.partner.is_none() => Err(breach("a frame before its terms")),
                 (ChannelInput::Signal(signal), Role::Sender(sender)) => {
                     sender.receive(&mut end_of(&mut channels.runs, store, connection), signal)

@@ -2,6 +2,7 @@
 
 mod connections;
 mod handles;
+mod long_puts;
 mod operations;
 mod prepared;
 mod puts;
@@ -11,9 +12,11 @@ mod units;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Refusal, SessionId};
+use long_puts::{LongPut, Stream};
 pub use prepared::resolve_for_operator;
 use sessions::{Attachment, SessionCall, Sessions};
 pub use subscriptions::delete_subscription;
@@ -21,12 +24,13 @@ use units::OpenUnits;
 pub use usage::Usage;
 
 use super::access::{Access, Peer};
-use super::api::{Call, ConnectionId, Put, Reply};
+use super::api::{Call, ConnectionId, Reply};
 use super::dispatch::Dispatcher;
 use super::routing::Route;
-use super::store::{Durable, Store};
+use super::store::{Durable, SelectionId, Store};
 use crate::ids::{ChannelId, Id};
 use crate::objects::Rights;
+use crate::selector::Expression;
 
 /// The parts below the clients.
 pub struct Services<'a> {
@@ -74,6 +78,8 @@ pub struct Connection {
     handles: BTreeMap<u32, Result<Handle, Refusal>>,
     units: OpenUnits,
     long_put: Option<LongPut>,
+    /// By the client's numbers for them. One that was refused keeps the reason until its last part.
+    streams: BTreeMap<u32, Result<Stream, Refusal>>,
 }
 
 #[derive(Debug)]
@@ -85,21 +91,11 @@ struct Handle {
     rights: Option<(u64, Rights)>,
     produces: bool,
     reads: bool,
+    selector: Option<Arc<Expression>>,
+    /// The index of that selector's matches, from the handle's first use of it.
+    selection: Option<SelectionId>,
     /// The number of the last put that it stored.
     last_stored: u64,
-}
-
-/// A put whose body is still arriving. Its message does not exist until the last part does.
-#[derive(Debug)]
-struct LongPut {
-    number: u64,
-    put: Put,
-    /// As it was decided at the start: the chunks and their message must agree, whatever changes meanwhile.
-    persistent: bool,
-    body: Id,
-    length: u32,
-    received: u32,
-    chunks: u32,
 }
 
 impl Clients {
@@ -169,7 +165,7 @@ impl Connection {
 
     /// Whether it is sending a long body that is still wanted.
     pub fn expects_body(&self) -> bool {
-        self.long_put.is_some()
+        self.long_put.is_some() || self.streams.values().any(Result::is_ok)
     }
 
     fn session_call(&self, number: u64) -> SessionCall {

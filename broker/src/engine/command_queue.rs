@@ -9,7 +9,7 @@ use super::access::{Access, Peer};
 use super::api::{Outgoing, Purpose};
 use super::messaging::expiry;
 use super::messaging::reports::{self, Notification, OwnMessage};
-use super::store::{MessageStatus, Store};
+use super::store::{MessageStatus, Store, Wanted};
 use crate::journal::{Envelope, Id};
 use crate::objects::COMMAND_QUEUE;
 
@@ -28,7 +28,7 @@ pub fn next(store: &mut Store) -> Option<Outgoing> {
         .ok()
         .filter(|queue| queue.object.policy.allows_get)?
         .id;
-    let slot = expiry::first_ready(store, queue, &Default::default())?;
+    let slot = expiry::first_ready(store, queue, &Wanted::ANY)?;
     store.set_status(slot, MessageStatus::Held);
     Some(store.outgoing_after_sync(
         Purpose::Delivery {
@@ -72,7 +72,7 @@ pub fn answer(
         0,
         command.user.clone(),
         Descriptor {
-            correl_id: Some(taken.id.into()),
+            correl_id: Some(command.id_for_replies(taken.id)),
             ..answer
         },
     );

@@ -5,34 +5,38 @@
 //! reader that asks for a certain message comes before the others.
 
 mod deliveries;
+mod groups;
 mod matching;
 mod offers;
 mod pacing;
 mod peak;
 mod readers;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use keelmq_protocol::{CorrelId, MessageId, Selector};
+pub use groups::check_key_order;
+use keelmq_protocol::{CorrelId, MessageId};
 use keelmq_storage::Position;
 use offers::{Holding, Offer, Pull};
 use pacing::Pace;
 use peak::RecentPeak;
+use window::Window;
 
 use super::api::{Call, ConnectionId, DisconnectReason};
 use super::routing::Route;
-use super::store::Store;
+use super::store::{SelectionId, Store, Wanted};
 use crate::ids::{ChannelId, Id, ObjectId, QueueId};
 
 #[derive(Debug, Default)]
 pub struct Dispatcher {
     recipients: HashMap<ConnectionId, Recipient>,
     queues: HashMap<QueueId, QueueReaders>,
-    /// Queues on which a reader may have become able to take what is ready.
-    to_feed: Vec<QueueId>,
+    /// Readers that may have become able to take what is ready, by their queue and what they want.
+    to_feed: Vec<(QueueId, MatchKey)>,
     /// An empty list, which is exchanged for the store's list of ready messages.
     spare_ready: Vec<Id>,
     /// Transmission queues on which a message has become ready, until the channels are told.
@@ -60,6 +64,8 @@ struct Recipient {
     deferred_get: Option<u64>,
     /// Whether the connection is paused until that get has ended.
     is_paused: bool,
+    /// Consumers that have ended with a unit of work open. What they held besides had no handler.
+    ended_in_unit: BTreeSet<u64>,
     /// Deliveries whose leases ran out.
     lapsed: BTreeSet<u64>,
     last_delivery: u64,
@@ -76,6 +82,10 @@ struct QueueReaders {
     consumers: BTreeMap<u64, Call>,
     /// Consumers that want a message, and have no turn so that a suspect stays alone.
     passed_over: BTreeSet<Call>,
+    /// Gets whose time is up, and consumers that drain. They are answered once it is known that nothing is ready.
+    unanswered: BTreeSet<Call>,
+    /// The consumers that may be given the next message of a key, by the predecessor that they have got.
+    key_holders: HashMap<Id, Call>,
     pace: Pace,
     last_get: Option<Duration>,
     recent_handlers: RecentPeak,
@@ -87,6 +97,7 @@ pub struct ReadHandle {
     pub number: u32,
     pub queue: QueueId,
     pub route: Route,
+    pub wanted: Wanted,
 }
 
 /// A consumer, or a waiting get. A get is a reader with credit for one message.
@@ -103,10 +114,7 @@ struct Reader {
 
 #[derive(Debug)]
 enum ReaderKind {
-    Get {
-        selector: Selector,
-        has_deadline: bool,
-    },
+    Get { has_deadline: bool },
     Consumer(Consumer),
 }
 
@@ -123,15 +131,16 @@ struct Consumer {
     seniority: u64,
     /// For a consumer that states its demand, in place of a credit in messages.
     pull: Option<Pull>,
+    /// For a consumer whose demand the broker works out. Its credit in messages applies too.
+    window: Option<Box<Window>>,
 }
 
 impl Consumer {
     fn has_credit(&self) -> bool {
+        let needs_messages = self.pull.is_none() || self.window.is_some();
         self.byte_credit > 0
-            && self
-                .pull
-                .as_ref()
-                .map_or(self.message_credit > 0, Pull::wants_more)
+            && (self.message_credit > 0 || !needs_messages)
+            && self.pull.as_ref().is_none_or(Pull::wants_more)
     }
 }
 
@@ -141,6 +150,7 @@ enum MatchKey {
     Any,
     Message(MessageId),
     Correlated(Arc<CorrelId>),
+    Selected(SelectionId),
 }
 
 /// A delivery that is not yet settled.
@@ -151,6 +161,8 @@ struct Held {
     reader: u64,
     /// Whether a handler asked for this very message, so that it lies in no buffer.
     was_asked_for: bool,
+    /// Whether it was delivered before its key's predecessor was gone. See `groups.rs`.
+    is_early: bool,
     since: Duration,
     lease: Option<Duration>,
     offer: Option<Offer>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use keelmq_protocol::{Address, Continuity, Descriptor, Intent, Reason, Refusal, Ticket};
+use keelmq_protocol::{Address, Continuity, Descriptor, Reason, Refusal, Ticket};
 use keelmq_storage::{Extent, Frame, Inventory, Pinned, Position, Segment};
 
 use super::channels::Tracer;
@@ -13,8 +13,8 @@ use super::command_queue::{self, TakenCommand};
 use super::store::{Durable, SparePlan, WORK_PER_HOLD};
 use super::{
     Call, Caller, ChannelInput, Connected, ConnectionId, Copied, Dial, DisconnectReason, Engine,
-    Event, Level, Notice, Now, Onward, Operation, Outgoing, PasswordPolicy, Peer, Purpose, Reply,
-    Signal, Trace, access,
+    Event, Join, Level, Notice, Now, Onward, Operation, Outgoing, PasswordPolicy, Peer, Purpose,
+    Reply, Scan, Signal, Trace, access,
 };
 use crate::ids::{Id, ObjectId};
 use crate::journal::{Envelope, Subject};
@@ -216,14 +216,12 @@ impl Engine {
     /// Answers another broker's `Join`. None means that a sender will call its requester back.
     pub fn answer_call(
         &mut self,
-        name: &str,
-        caller: &str,
-        intent: Intent,
+        join: &Join,
         address: String,
         peer: Peer,
     ) -> Result<Option<ConnectionId>, Refusal> {
         self.channels
-            .answer_call(&mut self.store, name, caller, intent, address, peer)
+            .answer_call(&mut self.store, join, address, peer)
     }
 
     pub fn handle_channel(&mut self, connection: ConnectionId, input: ChannelInput) {
@@ -301,6 +299,39 @@ impl Engine {
     pub fn reach_partner(&self, name: &str) -> Result<Onward, Refusal> {
         self.channels
             .reach_partner(&self.store, self.store.catalog().find_channel(name)?)
+    }
+}
+
+/// The scanner, which tests backlogs against selectors.
+impl Engine {
+    pub fn may_have_scan(&self) -> bool {
+        self.store.may_have_scan()
+    }
+
+    pub fn begin_scan(&mut self) -> Option<Scan> {
+        self.store.begin_scan()
+    }
+
+    /// `matches` is None if the messages could not be read.
+    pub fn end_scan(&mut self, scan: &Scan, matches: Option<Vec<Id>>) {
+        self.store.end_scan(scan, matches);
+        self.dispatcher
+            .serve_selection(&mut self.store, scan.queue, scan.selection);
+        self.settle();
+    }
+
+    /// Takes a message out of circulation, because nobody can tell what it matches.
+    pub fn note_damage_in_scan(&mut self, message: Id, error: impl std::fmt::Display) {
+        let store = &mut self.store;
+        if let Some(slot) = store.messages().find(message) {
+            let text = format!(
+                "Set aside message {} on {}: {error}. Remove it with `keelmq discard QUEUE --damaged`.",
+                store.messages()[slot].message_id,
+                store.queue(store.queue_of(slot))
+            );
+            store.env.log(Level::Warning, text);
+            store.mark_damaged(Subject::Message(message));
+        }
     }
 }
 

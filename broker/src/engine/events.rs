@@ -15,7 +15,7 @@ use super::messaging::expiry;
 use super::messaging::placement::{self, Candidate, Placement};
 use super::messaging::reports::{self, OwnMessage};
 use super::routing::Route;
-use super::store::{Store, Write};
+use super::store::{Store, Wanted, Write};
 use crate::ids::{ChannelId, ObjectId, QueueId};
 use crate::journal::DeadLetterHeader;
 use crate::objects::{EVENT_QUEUES, QmgrConfig};
@@ -267,7 +267,7 @@ fn make_room(store: &mut Store, queue: QueueId, length: u64) -> Result<Placement
         placement::check_queue(store, &Route::to(queue), Candidate::new(length, false))
     };
     if place(store).is_err_and(|why| why.reason == Reason::Q_FULL)
-        && let Some(oldest) = expiry::first_ready(store, queue, &Default::default())
+        && let Some(oldest) = expiry::first_ready(store, queue, &Wanted::ANY)
         && !store.messages()[oldest].is_persistent()
     {
         store.remove_message(oldest);

@@ -127,6 +127,7 @@ impl Applied {
         }
         self.state.remove_cleared(usize::MAX);
         self.state.became_ready.clear();
+        self.state.became_next_in_key.clear();
         Ok(())
     }
 

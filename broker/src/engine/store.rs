@@ -11,6 +11,7 @@ mod gate;
 mod outgoing;
 mod refusals;
 mod repair;
+mod selecting;
 mod space;
 mod state;
 
@@ -28,9 +29,12 @@ use keelmq_protocol::encoding::encoded_length;
 use keelmq_protocol::{Reason, Refusal};
 use keelmq_storage::Tail;
 pub use repair::Repair;
+pub use selecting::{Scan, Wanted};
 use space::Space;
 pub use space::SparePlan;
-pub use state::{Chunk, MessageStatus, Messages, OWN_FIELDS, Slot, State, Stored};
+pub use state::{
+    Chunk, MessageStatus, Messages, OWN_FIELDS, SelectionId, Slot, State, Stored, depths_of,
+};
 
 use super::catalog::Catalog;
 use super::env::{Env, News};
@@ -62,6 +66,7 @@ pub struct Store {
     log: LogIdentity,
     /// Queues whose readers wait for the next hold of the lock, or for room in the log.
     deferred: BTreeSet<QueueId>,
+    scans: selecting::Scans,
 }
 
 impl Store {
@@ -86,6 +91,7 @@ impl Store {
             space: Space::default(),
             log,
             deferred: BTreeSet::new(),
+            scans: Default::default(),
         }
     }
 
@@ -217,6 +223,16 @@ impl Store {
         self.state.messages.unlogged_suspicions.insert(slot, level);
     }
 
+    /// Returns how often a client has declined the message now.
+    pub fn count_decline(&mut self, slot: Slot) -> u16 {
+        let declines = &mut self.state.messages.declines;
+        let count = declines
+            .get(&slot)
+            .map_or(1, |count| count.saturating_add(1));
+        declines.insert(slot, count);
+        count
+    }
+
     /// Counts work that changes no message against this hold's budget.
     pub fn charge(&mut self, work: usize) {
         self.state.work += work;
@@ -323,6 +339,10 @@ impl Store {
     /// A trigger message that has gone, with the queue that it was for.
     pub fn next_ended_trigger(&mut self) -> Option<(QueueId, Id)> {
         self.state.ended_triggers.pop()
+    }
+
+    pub fn take_next_in_key(&mut self) -> Vec<Id> {
+        std::mem::take(&mut self.state.became_next_in_key)
     }
 
     /// Exchanges the messages that have become ready for an empty list.

@@ -22,6 +22,10 @@ pub enum Timer {
     Rate(QueueId),
     /// A consumer has waited long enough beside a suspect of this queue.
     Isolation(QueueId),
+    /// A selection of this queue has had no reader for too long.
+    IdleSelections(QueueId),
+    /// A consumer has had a full window, and has settled nothing, for too long.
+    Window(Call),
     /// A waiting get gives up.
     Get(Call),
     /// The queue's triggering is looked at again.

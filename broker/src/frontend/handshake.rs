@@ -8,19 +8,19 @@ use bytes::BytesMut;
 use keelmq_protocol::encoding::Malformed;
 use keelmq_protocol::limits::MAX_GREETING;
 use keelmq_protocol::{
-    ChannelFrame, DecodeError, Frame, Login, MAGIC, PULL_VERSION, Piece, Quoted, Reason, Refusal,
-    Request, Response, VERSION,
+    ChannelFrame, DecodeError, Frame, Login, MAGIC, Piece, Quoted, Reason, Refusal, Request,
+    Response, VERSION, VERSION_2,
 };
 use keelmq_tls::{Flushing, secured};
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::admin::commands::Commands;
-use super::channel::connection::{self as channel, Join};
+use super::channel::connection as channel;
 use super::channel::routes::Routes;
 use super::native::connection::{self as native, Hello};
 use super::wire::{Socket, Wire};
-use crate::engine::Caller;
+use crate::engine::{Caller, Join};
 use crate::server::acceptor::{HANDSHAKE_DEADLINE, RemotePeer};
 use crate::server::port::{Admitted, SessionPort};
 use crate::server::tls::KeyStore;
@@ -164,7 +164,7 @@ impl Handshake {
         login: Option<Login>,
         versions: Versions,
     ) -> Result<Admitted, Refusal> {
-        versions.check(&hello.application, PULL_VERSION)?;
+        versions.check(&hello.application)?;
         caller.application = hello.application.clone();
         caller.channel = hello.channel.clone();
         self.port.authenticate(caller, login).await
@@ -176,7 +176,7 @@ impl Handshake {
         join: &Join,
         versions: Versions,
     ) -> Result<Admitted, Refusal> {
-        versions.check(&join.qmgr, VERSION)?;
+        versions.check(&join.qmgr)?;
         // CHLAUTH rules, TLS and MCAUSER apply only to TCP, so the Unix socket would evade them.
         if caller.address.is_none() {
             return Err(Refusal::new(
@@ -291,7 +291,7 @@ impl Opening {
             }) => {
                 let hello = Hello {
                     number,
-                    version: max_version.min(PULL_VERSION),
+                    version: max_version.min(VERSION_2),
                     heartbeat: Duration::from_millis(heartbeat_ms.into()),
                     application,
                     channel,
@@ -315,6 +315,7 @@ impl Opening {
                     channel,
                     qmgr,
                     intent,
+                    version: max_version.min(VERSION_2),
                 };
                 Ok(Self::Broker(join, Versions(min_version, max_version)))
             }
@@ -327,14 +328,13 @@ impl Opening {
 struct Versions(u16, u16);
 
 impl Versions {
-    /// `ours` is the newest version that the broker speaks with such a peer.
-    fn check(self, peer: &str, ours: u16) -> Result<(), Refusal> {
+    fn check(self, peer: &str) -> Result<(), Refusal> {
         let Self(oldest, newest) = self;
-        if oldest.max(VERSION) <= newest.min(ours) {
+        if oldest.max(VERSION) <= newest.min(VERSION_2) {
             return Ok(());
         }
         let text = format!(
-            "{} speaks protocol versions {oldest} to {newest}, and this broker speaks {VERSION} to {ours}. Upgrade the older of the two.",
+            "{} speaks protocol versions {oldest} to {newest}, and this broker speaks {VERSION} to {VERSION_2}. Upgrade the older of the two.",
             Quoted(peer)
         );
         Err(Refusal::new(Reason::UNSUPPORTED_VERSION, text))

@@ -1,5 +1,7 @@
 //! A record as it lies in the log: with a mark that ties it to its request, or to the records around it.
 
+use bytes::BytesMut;
+use keelmq_protocol::Extension;
 use keelmq_protocol::encoding::{self, Malformed};
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +15,22 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// A message's extension block comes last. Format 2 adds it.
+    pub fn encode(&self, fields: &mut BytesMut) {
+        encoding::encode(self, fields);
+        if let Record::Message { envelope, .. } = &self.record {
+            fields.extend_from_slice(envelope.extension.as_bytes());
+        }
+    }
+
     pub fn decode(fields: &[u8]) -> Result<Self, Malformed> {
-        encoding::decode(fields)
+        let (mut entry, rest): (Self, _) = encoding::decode_prefix(fields)?;
+        match &mut entry.record {
+            _ if rest.is_empty() => {}
+            Record::Message { envelope, .. } => envelope.extension = Extension::decode(rest)?,
+            _ => return Err(Malformed::Trailing(rest.len())),
+        }
+        Ok(entry)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The bytes of every kind of record. A released record must keep them for ever.
 
-use keelmq_protocol::{SessionId, Ticket, encoding};
+use keelmq_protocol::{SessionId, Ticket};
 
 use super::*;
 
@@ -43,6 +43,7 @@ fn records_keep_their_bytes() {
             correl_id: Some(correl_id),
             reply_to: Some("R@QM".into()),
             content_type: Some("t".into()),
+            extension: Default::default(),
             properties: [("k".into(), "v".into())].into(),
             key: Some("y".into()),
             reports: Reports {
@@ -255,7 +256,7 @@ fn records_keep_their_bytes() {
     )]) {
         let record = Entry { record, mark };
         let mut bytes = bytes::BytesMut::new();
-        encoding::encode(&record, &mut bytes);
+        record.encode(&mut bytes);
         assert_eq!(Entry::decode(&bytes).unwrap(), record);
         lines += &(hex::encode(bytes) + "\n");
     }

@@ -40,6 +40,20 @@ impl Object {
         self.with_attributes(attributes)
     }
 
+    /// For a client's subscription. An empty text sets nothing.
+    pub fn with_subscriber_options(
+        &self,
+        selector: &str,
+        is_shared: bool,
+        excluded_client: &str,
+    ) -> Self {
+        self.changed(|attributes| {
+            attributes.set_text("SELECTOR", selector);
+            attributes.set_text("SHARED", if is_shared { "YES" } else { "NO" });
+            attributes.set_text("NOLOCAL", excluded_client);
+        })
+    }
+
     pub fn with_filter(&self, filter: &str) -> Self {
         self.changed(|attributes| attributes.set_text("FILTER", filter))
     }

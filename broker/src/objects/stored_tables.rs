@@ -156,7 +156,6 @@ pub const SUBSCRIPTION: &[Attribute] = &[
     text("DESTCORL"), choice("PSPROP", &["MSGPROP", "NONE", "COMPAT", "RFH2"]), text("PUBACCT"), text("PUBAPPID"),
     word("PUBPRTY", "ASPUB"), choice("SUBSCOPE", &["ALL", "QMGR"]), text("USERDATA"), choice("VARUSER", &["ANY", "FIXED"]),
     word("EXPIRY", "UNLIMITED").warns("A subscription never expires."),
-    text("SELECTOR").blocks("It cannot choose its publications in this way, so it takes none."),
     choice("WSCHEMA", &["TOPIC", "CHAR"]).blocks("It cannot choose its publications in this way, so it takes none."),
     choice("REQONLY", &["NO", "YES"]).blocks("It cannot choose its publications in this way, so it takes none."),
     number("SUBLEVEL", "1").blocks("It cannot choose its publications in this way, so it takes none."),

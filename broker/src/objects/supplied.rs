@@ -4,6 +4,8 @@ use super::{Attributes, Kind};
 
 /// The model from which clients make their temporary queues.
 pub const DEFAULT_MODEL: &str = "SYSTEM.DEFAULT.MODEL.QUEUE";
+/// The same for AMQP clients.
+pub const JMS_MODEL: &str = "SYSTEM.JMS.TEMPQ.MODEL";
 /// The channel of clients that name none.
 pub const DEFAULT_CLIENT_CHANNEL: &str = "SYSTEM.AUTO.SVRCONN";
 /// The channel of all that comes over HTTP.
@@ -42,7 +44,7 @@ const SUPPLIED: &[(Kind, &str, &str)] = &[
     (Kind::LocalQueue, "SYSTEM.ADMIN.STATISTICS.QUEUE", ""),
     (Kind::LocalQueue, "SYSTEM.BROKER.ADMIN.STREAM", ""),
     (Kind::LocalQueue, "SYSTEM.BROKER.DEFAULT.STREAM", ""),
-    (Kind::ModelQueue, "SYSTEM.JMS.TEMPQ.MODEL", ""),
+    (Kind::ModelQueue, JMS_MODEL, ""),
     (Kind::ModelQueue, "SYSTEM.MQEXPLORER.REPLY.MODEL", ""),
     (Kind::ModelQueue, "SYSTEM.MQSC.REPLY.QUEUE", "DEFTYPE=PERMDYN"),
     (Kind::Listener, "SYSTEM.LISTENER.TCP.1", ""),

@@ -1,6 +1,6 @@
 //! The attribute tables of topics, subscriptions and processes.
 
-use keelmq_protocol::limits::MAX_TOPIC;
+use keelmq_protocol::limits::{MAX_SELECTOR, MAX_TOPIC};
 
 use super::Type::{Choice, Name, Number, NumberOr, QueueName, Text, Time};
 use super::tables::{DESCR, WEEK, YES_NO, row};
@@ -64,6 +64,9 @@ pub const SUBSCRIPTION: &[Attribute] = &[
     row("DESTCLAS", Choice(&["PROVIDED", "MANAGED"]), "PROVIDED", "MANAGED makes a queue, which is deleted with the subscription."),
     row("SUBUSER", Text(256), "", "Who made it, and may resume it."),
     row("SUBTYPE", Choice(&["ADMIN", "API"]), "ADMIN", "Whether DEFINE SUB or a client made it.").role(Role::Fixed),
+    row("SELECTOR", Text(MAX_SELECTOR), "", "It gets only the publications that match this selector, which cannot change."),
+    row("SHARED", YES_NO, "NO", "Whether several consumers may have it open. A JMS client asks for that.").role(Role::Fixed),
+    row("NOLOCAL", Text(256), "", "It gets nothing from the AMQP client with this id. A JMS client asks for that.").role(Role::Fixed),
     DURABLE, FILTER,
 ];
 

@@ -143,7 +143,10 @@ impl Outbox {
             return Ok(None);
         }
         match self.head.take() {
-            Some(Head::AwaitsRecord(message)) => self.begin(message, engine),
+            Some(Head::AwaitsRecord(message)) => match self.begin(message, engine)? {
+                None if self.reading.is_none() => self.next_event(engine),
+                item => Ok(item),
+            },
             Some(Head::AwaitsFirstChunk(message, envelope)) => {
                 self.begin_chunked(message, *envelope, engine)
             }
@@ -157,13 +160,19 @@ impl Outbox {
             self.weight -= event.weight();
             match event {
                 Event::Message(_) if self.discards_messages => {}
-                Event::Message(message) => return self.begin(message, engine),
+                Event::Message(message) => {
+                    let item = self.begin(message, engine)?;
+                    if item.is_some() || self.reading.is_some() {
+                        return Ok(item);
+                    }
+                }
                 event => return Ok(Some(Item::Event(event))),
             }
         }
         Ok(None)
     }
 
+    /// `None` means that it waits for the disk, or that a selector leaves the message out.
     fn begin(&mut self, message: Box<Outgoing>, engine: &Arc<SharedEngine>) -> Next {
         let (envelope, body) = match &message.content {
             Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
@@ -178,6 +187,9 @@ impl Outbox {
                 }
             }
         };
+        if !message.is_wanted(&envelope) {
+            return Ok(None);
+        }
         if !message.chunks.is_empty() {
             return self.begin_chunked(message, envelope, engine);
         }

@@ -6,7 +6,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use keelmq_protocol::{Continuity, Intent, Login, Reason, Refusal, SessionId, Ticket};
+use keelmq_protocol::{Continuity, Login, Reason, Refusal, SessionId, Ticket};
 use tokio_util::sync::CancellationToken;
 
 use super::auth::Authenticator;
@@ -14,7 +14,7 @@ use super::connection::Connection;
 use super::handle::EngineHandle;
 use super::shared_engine::SharedEngine;
 use super::tls::KeyStore;
-use crate::engine::{Caller, Connected, Peer};
+use crate::engine::{Caller, Connected, Join, Peer};
 
 pub struct SessionPort {
     handle: Arc<EngineHandle>,
@@ -120,13 +120,11 @@ impl Admitted {
     /// Connects another broker that has called a channel. `None` means that the call has done its job already.
     pub async fn join_channel(
         &self,
-        channel: &str,
-        qmgr: &str,
-        intent: Intent,
+        join: &Join,
         origin: &str,
     ) -> Result<Option<Connection>, Refusal> {
         let opening = self.engine.open_mailbox(true, |engine| {
-            engine.answer_call(channel, qmgr, intent, origin.to_owned(), self.peer.clone())
+            engine.answer_call(join, origin.to_owned(), self.peer.clone())
         });
         let opened = opening.await?;
         Ok(opened

@@ -22,6 +22,7 @@ use super::mailbox::Mailbox;
 use crate::compactor::Host;
 use crate::engine::{ConnectionId, Dial, Engine, Lender, Level, Logged, Notice};
 use crate::fetch::{self, FetchError, Fetched};
+use crate::scanner;
 use crate::status::Segment;
 
 /// The timer task wakes at least this often, which shows the health check that the broker runs.
@@ -71,6 +72,7 @@ pub struct SharedEngine {
     wake_timers: Notify,
     wake_dialer: Notify,
     wake_command_queue: Notify,
+    wake_scanner: Notify,
     wake_writer: Condvar,
     wake_compactor: Condvar,
     synced: Condvar,
@@ -110,6 +112,7 @@ impl SharedEngine {
             wake_timers: Notify::new(),
             wake_dialer: Notify::new(),
             wake_command_queue: Notify::new(),
+            wake_scanner: Notify::new(),
             wake_writer: Condvar::new(),
             wake_compactor: Condvar::new(),
             synced: Condvar::new(),
@@ -195,6 +198,9 @@ impl SharedEngine {
     fn wake_background_work(&self, locked: &mut Locked) {
         if locked.engine.take_command_signal() {
             self.wake_command_queue.notify_one();
+        }
+        if locked.engine.may_have_scan() {
+            self.wake_scanner.notify_one();
         }
         if locked.engine.take_compactor_signal() {
             locked.compactor_has_work = true;
@@ -328,6 +334,21 @@ impl SharedEngine {
             }
             locked.next_tick
         })
+    }
+
+    /// Scans backlogs for selectors, on one thread of the blocking pool at a time.
+    pub async fn run_scans(self: Arc<Self>) {
+        loop {
+            self.wake_scanner.notified().await;
+            let engine = Arc::clone(&self);
+            let step = move || scanner::step(&mut &*engine, &engine.reader);
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(step).await
+                && !self.stopping.is_cancelled()
+            {
+                tracing::error!("Cannot read messages for a selector, and will try again: {error}");
+                tokio::time::sleep(LONGEST_SLEEP).await;
+            }
+        }
     }
 
     pub async fn run_busy_poll(&self) {

@@ -24,12 +24,14 @@ mod redelivery;
 mod reports;
 mod rights;
 mod routing;
+mod selectors;
 mod set_aside;
 mod space;
 mod status;
 mod topics;
 mod triggers;
 mod units;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -69,6 +71,10 @@ pub struct Scenario {
     answers: BTreeMap<u64, VecDeque<(Response, Bytes)>>,
     holds_syncs: bool,
     holds_timers: bool,
+    /// While it is set, only [`Self::scan_once`] tests backlogs against selectors.
+    pub holds_scans: bool,
+    /// How many steps those scans have taken.
+    pub scans: u64,
     /// Scripts that run while a DISPLAY or a status has let go of the engine, one after each of its holds.
     pub between_holds: VecDeque<String>,
     /// The lines of the broker's log.
@@ -152,6 +158,8 @@ impl Scenario {
             answers: BTreeMap::new(),
             holds_syncs: false,
             holds_timers: false,
+            holds_scans: false,
+            scans: 0,
             between_holds: VecDeque::new(),
             log: Vec::new(),
         };
@@ -192,6 +200,8 @@ impl Scenario {
                 self.node.write_one_frame();
             } else if !self.holds_syncs && self.node.engine.take_compactor_signal() {
                 self.run_compactor();
+            } else if !self.holds_syncs && !self.holds_scans && self.node.engine.may_have_scan() {
+                self.scan_once();
             } else if self.next_request().is_none() && (self.holds_timers || !self.has_work_due()) {
                 return;
             }
@@ -251,6 +261,11 @@ impl Scenario {
             let answers = self.answers.entry(number).or_default();
             answers.push_back((frame, body));
         }
+    }
+
+    pub fn scan_once(&mut self) {
+        self.scans += u64::from(self.node.scan());
+        self.run_one_hold(false);
     }
 
     pub fn run_compactor(&mut self) {
@@ -412,9 +427,21 @@ impl Scenario {
         let (number, Translated::Operation(operation)) = translate(piece) else {
             panic!("only a server answers this request");
         };
+        self.enqueue_numbered(number, operation)
+    }
+
+    fn enqueue_numbered(&mut self, number: u64, operation: Operation) -> u64 {
         let connection = self.client.connection;
         self.requests
             .push_back((Call { connection, number }, operation));
+        number
+    }
+
+    /// As [`Self::send`], for an operation that the native protocol has no frame for.
+    pub fn submit(&mut self, operation: Operation) -> u64 {
+        self.last_number += 1;
+        let number = self.enqueue_numbered(self.last_number, operation);
+        self.settle();
         number
     }
 

@@ -379,6 +379,7 @@ impl Access {
                 || self.is_administrator(store.catalog(), &user),
             is_unnamed_channel: !caller.is_client() && user.is_empty(),
             user,
+            client_id: None,
             application: caller.application.as_str().into(),
             address: caller.address,
             local_user: caller.owner.name().map(Arc::from),

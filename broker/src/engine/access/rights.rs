@@ -7,7 +7,7 @@ use crate::engine::catalog::{Catalog, filter_stem};
 use crate::engine::routing::{self, Route};
 use crate::engine::store::Store;
 use crate::objects::{
-    BASE_TOPIC, CLASS_PROFILE, Config, DEFAULT_MODEL, Namespace, QMGR_PROFILE, Rights,
+    BASE_TOPIC, CLASS_PROFILE, Config, DEFAULT_MODEL, JMS_MODEL, Namespace, QMGR_PROFILE, Rights,
     authority_key, in_mqsc, name_specificity, profile_matches,
 };
 
@@ -63,7 +63,7 @@ impl Access {
         if !catalog.qmgr().enforces_rights || peer.is_unnamed_channel {
             let is_reserved = namespace == Namespace::Queue
                 && name.starts_with("SYSTEM.")
-                && name != DEFAULT_MODEL;
+                && ![DEFAULT_MODEL, JMS_MODEL].contains(&name);
             return if is_reserved {
                 Rights::empty()
             } else {

@@ -25,6 +25,9 @@ pub fn check_definition(
     new: &Object,
     old: Option<&Object>,
 ) -> Result<(), Refusal> {
+    if let Some(subscription) = new.as_subscription() {
+        subscription.selector.clone()?;
+    }
     if new.is_pattern() {
         let has_topic = new.as_topic().is_some_and(|topic| !topic.string.is_empty())
             || new
@@ -96,6 +99,7 @@ pub fn check_changed_subscription(new: Object, old: &Object) -> Result<Object, R
     let fixed = [
         ("TOPICSTR", changed.topic_string != old.topic_string),
         ("TOPICOBJ", changed.topic_object != old.topic_object),
+        ("SELECTOR", changed.selector_text != old.selector_text),
         ("DESTCLAS", changed.is_managed != old.is_managed),
     ];
     if let Some((name, _)) = fixed.into_iter().find(|(_, differs)| *differs) {

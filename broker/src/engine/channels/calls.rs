@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelmq_protocol::{Intent, Quoted, Reason, Refusal, check_name};
+use keelmq_protocol::{Intent, Quoted, Reason, Refusal, VERSION, VERSION_2, check_name};
 
 use super::connection::{ChannelConnection, announce_stop, terms_of};
 use super::receiver::Receiver;
@@ -10,7 +10,7 @@ use super::run::{NextCall, Retries};
 use super::sender::Sender;
 use super::{Channels, Due, Open, Role, links};
 use crate::engine::access::{Access, Peer};
-use crate::engine::api::{ConnectionId, Signal};
+use crate::engine::api::{ConnectionId, Join, Signal};
 use crate::engine::routing;
 use crate::engine::store::Store;
 use crate::engine::timers::Timer;
@@ -51,11 +51,12 @@ impl Partner {
 }
 
 pub(super) fn join_signal(store: &Store, channel: ChannelDef, intent: Intent) -> Signal {
-    Signal::Join {
+    Signal::Join(Join {
         channel: channel.name.to_owned(),
         qmgr: store.qmgr().name.to_owned(),
         intent,
-    }
+        version: VERSION_2,
+    })
 }
 
 /// The depth of a sending channel's transmission queue.
@@ -166,7 +167,7 @@ impl Channels {
         let user = channel.user.clone();
         let peer = access.peer_of_called(store.catalog(), channel);
         let address = channel.connection_name.clone();
-        let connection = self.begin_connection(store, id, true, peer, address, role);
+        let connection = self.begin_connection(store, id, None, peer, address, role);
         self.dials.push(Dial {
             connection,
             partner,
@@ -174,15 +175,17 @@ impl Channels {
         });
     }
 
+    /// `answered` is the other end's call. Without one, this end calls.
     fn begin_connection(
         &mut self,
         store: &mut Store,
         channel: ChannelId,
-        is_caller: bool,
+        answered: Option<&Join>,
         peer: Peer,
         address: String,
         role: Role,
     ) -> ConnectionId {
+        let is_caller = answered.is_none();
         let id = store.env.new_connection_id();
         let link = links::own_link(store, channel);
         let connection = ChannelConnection {
@@ -194,6 +197,7 @@ impl Channels {
             peer,
             began: store.uptime(),
             ours: terms_of(store, store.catalog().channel(channel)),
+            version: answered.map_or(VERSION, |join| join.version),
             partner: None,
             after: store.log_end(),
             our_stall: None,
@@ -209,6 +213,8 @@ impl Channels {
                 store,
                 join_signal(store, store.catalog().channel(channel), intent),
             );
+        } else if connection.version > VERSION {
+            connection.send(store, Signal::Version(connection.version));
         }
         connection.send_terms(store);
         self.open.insert(id, Box::new(Open { connection, role }));
@@ -297,19 +303,20 @@ impl Channels {
     pub fn answer_call(
         &mut self,
         store: &mut Store,
-        name: &str,
-        caller: &str,
-        intent: Intent,
+        join: &Join,
         address: String,
         peer: Peer,
     ) -> Result<Option<ConnectionId>, Refusal> {
-        if let Err(why) = check_name(caller) {
+        if let Err(why) = check_name(&join.qmgr) {
             return Err(Refusal::new(
                 Reason::PROTOCOL_ERROR,
-                format!("{} is not a queue manager's name: {why}.", Quoted(caller)),
+                format!(
+                    "{} is not a queue manager's name: {why}.",
+                    Quoted(&join.qmgr)
+                ),
             ));
         }
-        let channel = called_channel(store, name, intent)?;
+        let channel = called_channel(store, &join.channel, join.intent)?;
         store.check_not_stopped(channel)?;
         let id = channel.id;
         if channel.object.kind == Kind::Sender {
@@ -320,9 +327,14 @@ impl Channels {
         let role = self
             .role_of(store, id)
             .inspect_err(|why| self.run(link).note_error(store, id, why))?;
-        Ok(Some(
-            self.begin_connection(store, id, false, peer, address, role),
-        ))
+        Ok(Some(self.begin_connection(
+            store,
+            id,
+            Some(join),
+            peer,
+            address,
+            role,
+        )))
     }
 
     pub(super) fn mark_started(&mut self, store: &mut Store, channel: ChannelId) {

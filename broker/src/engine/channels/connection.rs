@@ -34,6 +34,8 @@ pub struct ChannelConnection {
     pub peer: Peer,
     pub began: Duration,
     pub ours: Terms,
+    /// The version of the protocol that both ends are known to speak.
+    pub version: u16,
     /// The other end's name and terms.
     pub partner: Option<(String, Terms)>,
     /// The last event waits for this, so the next must too.

@@ -9,7 +9,7 @@ mod undeliverable;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use keelmq_protocol::{Refusal, Selector, StallReason, Terms};
+use keelmq_protocol::{Refusal, StallReason, Terms};
 
 use super::connection::{End, Ending, RECHECK, breach};
 use super::run::Retries;
@@ -17,7 +17,7 @@ use crate::engine::api::{Purpose, Signal, Transfer};
 use crate::engine::env::News;
 use crate::engine::messaging::expiry;
 use crate::engine::routing::Route;
-use crate::engine::store::Slot;
+use crate::engine::store::{Slot, Wanted};
 use crate::ids::{Id, QueueId};
 use crate::journal::{DesiredState, QueuePosition, Record};
 
@@ -263,7 +263,7 @@ impl Sender {
         self.stopping_since = None;
         if let Phase::Halted(refused) = self.phase {
             // The message may have expired, or an operator may have taken it away.
-            let head = expiry::first_ready(end.store, self.queue, &Selector::default())
+            let head = expiry::first_ready(end.store, self.queue, &Wanted::ANY)
                 .map(|slot| end.store.messages()[slot].id);
             if head.is_some() && head == refused {
                 end.wake_after(RECHECK);
@@ -343,12 +343,11 @@ impl Sender {
                 end.wake_after(Duration::ZERO);
                 break;
             }
-            let Some(slot) = expiry::first_ready(end.store, self.queue, &Selector::default())
-            else {
+            let Some(slot) = expiry::first_ready(end.store, self.queue, &Wanted::ANY) else {
                 break;
             };
             if !unreadable.contains(&end.store.messages()[slot].id)
-                && end.store.state().body_length(slot) <= terms.max_length
+                && undeliverable::can_carry(end, slot, terms)
             {
                 let batch = self.send_message(end, slot, terms);
                 if batch.messages >= terms.batch_size

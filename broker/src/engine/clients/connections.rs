@@ -62,6 +62,7 @@ impl Clients {
             handles: BTreeMap::new(),
             units: Default::default(),
             long_put: None,
+            streams: BTreeMap::new(),
         };
         self.connections.insert(id, connection);
         if let Some(channel) = channel {
@@ -200,6 +201,9 @@ impl Clients {
         let (connection, usage) = self.connection_and_usage(id);
         if let Some(long) = connection.long_put.take() {
             store.drop_body_if_unused(long.body);
+        }
+        while let Some((&stream, _)) = connection.streams.first_key_value() {
+            connection.abort_stream(store, stream);
         }
         if let Some(channel) = connection.channel.take() {
             usage.remove_client(channel, id);

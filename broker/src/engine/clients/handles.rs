@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use keelmq_protocol::limits::MAX_NAME;
-use keelmq_protocol::{Address, Quoted, Reason, Refusal, check_name};
+use keelmq_protocol::{Address, Quoted, Reason, Refusal, Selector, check_name};
 
 use super::usage::Usage;
 use super::{Clients, Connection, Handle, Services};
 use crate::engine::api::{ConnectionId, Reply};
 use crate::engine::dispatch::ReadHandle;
 use crate::engine::routing::{self, Route};
-use crate::engine::store::{Durable, Store, Write};
+use crate::engine::store::{Durable, Store, Wanted, Write};
 use crate::ids::{ChannelId, ObjectId, QueueId};
 use crate::objects::{Config, Kind, Namespace, Object, Rights};
 
@@ -35,8 +35,29 @@ impl Handle {
             rights: None,
             produces: false,
             reads: false,
+            selector: None,
+            selection: None,
             last_stored: 0,
         }
+    }
+
+    /// Which messages its readers take.
+    pub(super) fn wanted(&mut self, store: &mut Store, queue: QueueId) -> Result<Wanted, Refusal> {
+        let Some(selector) = &self.selector else {
+            return Ok(Wanted::ANY);
+        };
+        if let Some(id) = selector.only_correl_id() {
+            return Ok(Wanted::Ids(Selector {
+                message_id: None,
+                correl_id: Some(id),
+            }));
+        }
+        let selection = match self.selection {
+            Some(selection) => selection,
+            None => store.acquire_selection(queue, selector)?,
+        };
+        self.selection = Some(selection);
+        Ok(Wanted::Selection(selection))
     }
 }
 
@@ -273,18 +294,21 @@ impl Clients {
             .store
             .queue(handle.route.readable_queue(services.store.catalog())?);
         services.dispatcher.check_room_for_reader(connection)?;
+        if !handle.reads && !queue.is_shared && usage.reading_handles(queue.id) > 0 {
+            let text = format!(
+                "{queue} has NOSHARE, and another handle gets from it. Wait until that one closes, or use ALTER {queue} SHARE."
+            );
+            return Err(Refusal::new(Reason::OBJECT_IN_USE, text));
+        }
+        let queue = queue.id;
+        let wanted = handle.wanted(services.store, queue)?;
         if !handle.reads {
-            if !queue.is_shared && usage.reading_handles(queue.id) > 0 {
-                let text = format!(
-                    "{queue} has NOSHARE, and another handle gets from it. Wait until that one closes, or use ALTER {queue} SHARE."
-                );
-                return Err(Refusal::new(Reason::OBJECT_IN_USE, text));
-            }
             usage.note_reading(handle);
         }
         Ok(ReadHandle {
             number,
-            queue: queue.id,
+            queue,
+            wanted,
             route: handle.route.clone(),
         })
     }
@@ -307,6 +331,7 @@ impl Clients {
             owns_queue: true,
             ..
         }) = handle
+            && !self.is_still_shared(services.store, route.first())
         {
             let text = format!(
                 "{} was temporary, and the client that made it has closed it.",
@@ -324,6 +349,11 @@ impl Clients {
         }
         // Only temporary objects end here, and the log knows nothing of those.
         Ok(Durable::at_once(()))
+    }
+
+    /// A shared subscription that is not durable ends with the last of its handles.
+    fn is_still_shared(&self, store: &Store, object: ObjectId) -> bool {
+        store.catalog()[object].kind == Kind::Subscription && self.usage.open_handles(object) > 0
     }
 
     pub fn break_handles_of(&mut self, services: &mut Services, object: ObjectId, why: &Refusal) {
@@ -361,6 +391,9 @@ impl Clients {
         usage.remove_handle(connection, number, &handle);
         if let Some(queue) = handle.route.queue() {
             services.store.touch(queue);
+            if let Some(selection) = handle.selection {
+                services.store.release_selection(queue, selection);
+            }
         }
         Some(handle)
     }

@@ -6,9 +6,10 @@ use super::{Answer, Clients, Services, prepared, subscriptions};
 use crate::engine::api::{
     Browse, Call, Chosen, ConnectionId, Consume, Event, OpenTarget, Operation, Reply, Settlement,
 };
+use crate::engine::dispatch::check_key_order;
 use crate::engine::messaging::redrive::Redriving;
 use crate::engine::messaging::{browse, redelivery, reports};
-use crate::engine::store::{Durable, MessageStatus, Store, WORK_PER_HOLD};
+use crate::engine::store::{Durable, MessageStatus, Store, WORK_PER_HOLD, Wanted};
 use crate::objects::Rights;
 
 /// Adding a message to an index is quicker than other work on it.
@@ -21,6 +22,8 @@ impl Operation {
             self,
             Self::Put { .. }
                 | Self::BeginPut { .. }
+                | Self::PutStreamed { is_last: true, .. }
+                | Self::Drain { .. }
                 | Self::Adopt { .. }
                 | Self::Get { .. }
                 | Self::Consume(_)
@@ -74,6 +77,9 @@ impl Operation {
                 | Self::Consume(_)
                 | Self::AddCredit { .. }
                 | Self::SetDemand { .. }
+                | Self::SetLimit { .. }
+                | Self::Drain { .. }
+                | Self::AbortStream { .. }
                 | Self::NoteTaken(_)
                 | Self::Cancel(_)
                 | Self::ExtendLease { .. }
@@ -84,6 +90,14 @@ impl Operation {
                 | Self::Close { .. }
         )
     }
+}
+
+fn check_has_no_selector(has_selector: bool) -> Result<(), Refusal> {
+    if has_selector {
+        let text = "A handle with a selector takes no listing, and no get by id. Put the id in the selector, or open the queue without one.";
+        return Err(Refusal::new(Reason::OPTION_NOT_VALID_FOR_TYPE, text));
+    }
+    Ok(())
 }
 
 /// The reply to an operation that changes nothing in the log.
@@ -122,7 +136,7 @@ impl Clients {
         }
         let connection = &self.connections[&id];
         let put = match operation {
-            Operation::Put { put, .. } => Some(put),
+            Operation::Put { put, .. } | Operation::PutStreamed { put, .. } => Some(put),
             Operation::PutPart(_) => connection.long_put.as_ref().map(|long| &long.put),
             _ if operation.may_write() => None,
             _ => return true,
@@ -196,6 +210,23 @@ impl Clients {
                 connection.continue_long_put(services, usage, part);
                 return Ok(None);
             }
+            Operation::PutStreamed {
+                stream,
+                put,
+                part,
+                is_last,
+            } => {
+                connection.add_to_stream(services, stream, &put, part);
+                if !is_last {
+                    return Ok(None);
+                }
+                return connection.end_stream(services, usage, number, stream, put);
+            }
+            Operation::AbortStream { stream } => {
+                connection.abort_stream(services.store, stream);
+                return done_at_once();
+            }
+            Operation::Barrier => services.store.when_synced(Reply::Done),
             Operation::Settle {
                 delivery,
                 settlement,
@@ -275,10 +306,14 @@ impl Clients {
                     .correl_id
                     .as_ref()
                     .map_or(Ok(()), CorrelId::check)?;
-                let handle = self.read_handle(services, id, handle)?;
+                let mut handle = self.read_handle(services, id, handle)?;
+                if selector != Selector::default() {
+                    check_has_no_selector(handle.wanted != Wanted::ANY)?;
+                    handle.wanted = Wanted::Ids(selector);
+                }
                 services
                     .dispatcher
-                    .get(services.store, call, handle, selector, wait)?;
+                    .get(services.store, call, handle, wait)?;
                 Ok(None)
             }
             Operation::Consume(consume) => self.consume(services, call, consume),
@@ -304,6 +339,29 @@ impl Clients {
                 );
                 done_at_once()
             }
+            Operation::SetLimit {
+                consumer,
+                deliveries,
+            } => {
+                let consumer = Call {
+                    number: consumer,
+                    ..call
+                };
+                services
+                    .dispatcher
+                    .set_limit(services.store, consumer, deliveries);
+                done_at_once()
+            }
+            Operation::Drain { consumer, extent } => {
+                let consumer = Call {
+                    number: consumer,
+                    ..call
+                };
+                services
+                    .dispatcher
+                    .drain(services.store, consumer, call.number, extent);
+                Ok(None)
+            }
             Operation::NoteTaken(deliveries) => {
                 for (delivery, ago) in deliveries {
                     services
@@ -324,7 +382,16 @@ impl Clients {
             }
             Operation::Browse(page) => {
                 let queue = connection.readable_queue(services, page.handle, Rights::BROWSE)?;
-                browse::browse(services.store, call, queue, connection.channel, &page).map(Some)
+                let selector = connection.handle(page.handle)?.selector.clone();
+                browse::browse(
+                    services.store,
+                    call,
+                    queue,
+                    connection.channel,
+                    &page,
+                    selector.as_ref(),
+                )
+                .map(Some)
             }
             Operation::List {
                 handle,
@@ -332,6 +399,7 @@ impl Clients {
                 after,
             } => {
                 let queue = connection.readable_queue(services, handle, Rights::BROWSE)?;
+                check_has_no_selector(connection.handle(handle)?.selector.is_some())?;
                 Ok(Some(browse::list(services.store, queue, message_id, after)))
             }
             Operation::Count { handle } => {
@@ -341,7 +409,10 @@ impl Clients {
                     Rights::INQ | Rights::GET | Rights::BROWSE,
                 )?;
                 Ok(Some(match handle.route.queue() {
-                    Some(queue) => browse::count(services.store, queue),
+                    Some(queue) => {
+                        let wanted = handle.wanted(services.store, queue)?;
+                        browse::count(services.store, queue, &wanted)
+                    }
                     None => Durable::at_once(Reply::Counted(Depths::default())),
                 }))
             }
@@ -373,7 +444,7 @@ impl Clients {
         target: OpenTarget,
     ) -> Result<Durable<Reply>, Refusal> {
         let (connection, usage) = self.connection_and_usage(call.connection);
-        let is_subscription = matches!(target, OpenTarget::Subscription { .. });
+        let is_subscription = matches!(target, OpenTarget::Subscription(_));
         let opened = connection
             .check_new_handle(services.store, number)
             .and_then(|()| match target {
@@ -388,18 +459,15 @@ impl Clients {
                 OpenTarget::Topic { topic, last_stored } => Ok(connection
                     .open_topic(services, topic)?
                     .with_last_stored(last_stored)),
-                OpenTarget::Subscription {
-                    filter,
-                    durable,
-                    new_only,
-                } => subscriptions::subscribe(
-                    services,
-                    usage,
-                    &connection.peer,
-                    &filter,
-                    durable.as_deref(),
-                    new_only,
-                ),
+                OpenTarget::Invalid(why) => Err(why),
+                OpenTarget::Selection { address, selector } => {
+                    let mut opened = connection.open_queue(services, &address, None, false)?;
+                    opened.handle.selector = selector;
+                    Ok(opened)
+                }
+                OpenTarget::Subscription(wanted) => {
+                    subscriptions::subscribe(services, usage, &connection.peer, &wanted)
+                }
             });
         let store = &*services.store;
         if let (Err(why), 0) = (&opened, call.number) {
@@ -445,9 +513,25 @@ impl Clients {
             store, dispatcher, ..
         } = services;
         let connection = self.connection(call.connection);
-        let slot = dispatcher.end_delivery(store, call.connection, delivery, &settlement);
+        let (reader, is_early) = dispatcher.origin_of(call.connection, delivery).unzip();
+        let mut slot = dispatcher.end_delivery(store, call.connection, delivery, &settlement);
+        if let (Settlement::Acknowledge { unit }, &Ok(held)) = (&settlement, &slot)
+            && is_early == Some(true)
+            && let Err(why) = check_key_order(
+                store,
+                held,
+                unit.and_then(|unit| connection.units.id_of(unit)),
+            )
+        {
+            store.set_status(held, MessageStatus::Ready);
+            slot = Err(why);
+        }
         if let Settlement::Acknowledge { unit: Some(unit) } = settlement {
-            let taken = slot.and_then(|slot| connection.units.take_message(store, unit, slot));
+            let taken = slot.and_then(|slot| {
+                connection.units.take_message(store, unit, slot)?;
+                dispatcher.note_got_in_unit(store, reader.expect("the delivery was held"), slot);
+                Ok(())
+            });
             // The reply promises nothing: the commit's does.
             return taken
                 .map(Durable::at_once)
@@ -459,6 +543,7 @@ impl Clients {
             .take_effect(store, |store| match settlement {
                 Settlement::Acknowledge { .. } => reports::remove_delivered(store, slot),
                 Settlement::Release => store.set_status(slot, MessageStatus::Ready),
+                Settlement::Decline => redelivery::decline(store, slot),
                 Settlement::BackOut { error } => {
                     redelivery::back_out(store, slot, error.as_deref())
                 }

@@ -1,28 +1,31 @@
-//! A client's put: where it goes, whether it is persistent, and long bodies in parts.
+//! A client's put: where it goes, and whether it is persistent.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use keelmq_protocol::encoding::encoded_length;
-use keelmq_protocol::{MessageId, Persistence, Publication, PutTarget, Reason, Refusal};
+use keelmq_protocol::{
+    Descriptor, MessageId, Persistence, Publication, PutTarget, Reason, Refusal,
+};
 
 use super::usage::Usage;
-use super::{Answer, Connection, LongPut, Services, send_answer};
-use crate::engine::api::{Call, Put, Reply};
+use super::{Answer, Connection, Services};
+use crate::engine::api::{Put, Reply};
 use crate::engine::catalog::Catalog;
 use crate::engine::env::News;
 use crate::engine::messaging::placement::{self, Body, Candidate, NewMessage, Placement};
 use crate::engine::messaging::{dedup, publish, storing};
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{Durable, OWN_FIELDS, Store, Write};
-use crate::journal::{Envelope, Origin, Record};
+use crate::journal::{Envelope, Origin};
 use crate::objects::{Kind, Rights};
+use crate::selector::Subject;
 
 /// A put that passed every check.
-struct Admitted {
+pub(super) struct Admitted {
     route: Route,
-    persistent: bool,
+    pub persistent: bool,
     priority: u8,
     dedup_key: Option<Arc<str>>,
     plan: Plan,
@@ -33,7 +36,7 @@ enum Plan {
     Publication(Vec<publish::Copy>),
 }
 
-enum Admission {
+pub(super) enum Admission {
     New(Admitted),
     /// Its message was stored before, and this is the reply.
     Stored(Reply),
@@ -41,7 +44,7 @@ enum Admission {
 
 /// Whether a put is checked for the first time, or again for a part of its body.
 #[derive(Clone, Copy)]
-enum Stage {
+pub(super) enum Stage {
     First,
     Part { persistent: bool },
 }
@@ -72,112 +75,8 @@ impl Connection {
         ))
     }
 
-    pub(super) fn begin_long_put(
-        &mut self,
-        services: &mut Services,
-        usage: &mut Usage,
-        number: u64,
-        put: Put,
-        length: u32,
-    ) -> Answer {
-        match self.admit(services, number, &put, length.into(), Stage::First)? {
-            Admission::New(Admitted { persistent, .. }) => {
-                self.long_put = Some(LongPut {
-                    number,
-                    put,
-                    persistent,
-                    body: services.store.new_id(),
-                    length,
-                    received: 0,
-                    chunks: 0,
-                });
-                Ok(None)
-            }
-            Admission::Stored(reply) => Ok(Some(self.confirm_earlier(
-                services.store,
-                usage,
-                number,
-                &put,
-                reply,
-            ))),
-        }
-    }
-
-    /// The parts of a put that was refused or answered are ignored.
-    pub(super) fn continue_long_put(
-        &mut self,
-        services: &mut Services,
-        usage: &mut Usage,
-        part: Bytes,
-    ) {
-        let Some(long) = self.long_put.take() else {
-            return;
-        };
-        let call = Call {
-            connection: self.id,
-            number: long.number,
-        };
-        let body = long.body;
-        let answer = self.add_part(services, usage, long, part);
-        if self.long_put.is_none() {
-            services.store.drop_body_if_unused(body);
-        }
-        send_answer(services.store, call, answer);
-    }
-
-    fn add_part(
-        &mut self,
-        services: &mut Services,
-        usage: &mut Usage,
-        mut long: LongPut,
-        part: Bytes,
-    ) -> Answer {
-        // The queue or the disk may have filled since the last part.
-        let stage = Stage::Part {
-            persistent: long.persistent,
-        };
-        let admitted =
-            match self.admit(services, long.number, &long.put, long.length.into(), stage)? {
-                Admission::New(admitted) => admitted,
-                Admission::Stored(reply) => {
-                    return Ok(Some(self.confirm_earlier(
-                        services.store,
-                        usage,
-                        long.number,
-                        &long.put,
-                        reply,
-                    )));
-                }
-            };
-        let chunk = Record::Chunk {
-            body: long.body,
-            index: long.chunks,
-        };
-        long.chunks += 1;
-        long.received += part.len() as u32;
-        services
-            .store
-            .record_with_body(chunk, part, long.persistent);
-        if long.received < long.length {
-            self.long_put = Some(long);
-            return Ok(None);
-        }
-        let body = Body::Chunked {
-            id: long.body,
-            length: long.length,
-        };
-        Ok(Some(self.store(
-            services.store,
-            usage,
-            long.number,
-            long.put,
-            admitted,
-            body,
-        )))
-    }
-
     /// Answers a put whose message was stored before, once that is durable. Its unit's commit waits for the same.
-    fn confirm_earlier(
+    pub(super) fn confirm_earlier(
         &mut self,
         store: &mut Store,
         usage: &mut Usage,
@@ -204,7 +103,7 @@ impl Connection {
         }
     }
 
-    fn admit(
+    pub(super) fn admit(
         &mut self,
         services: &mut Services,
         number: u64,
@@ -222,7 +121,7 @@ impl Connection {
         admission
     }
 
-    fn check_put(
+    pub(super) fn check_put(
         &mut self,
         services: &mut Services,
         number: u64,
@@ -270,11 +169,28 @@ impl Connection {
         if !persistent {
             self.session_call(number).check_not_erased()?;
         }
-        let plan = self.plan(store, &route, put, length, persistent)?;
         let priority = put
             .options
             .priority
             .unwrap_or_else(|| defaults_of(store.catalog(), &route).priority);
+        let message_id = MessageId::new(self.session_id, number);
+        let plan = match route.topic() {
+            Some(topic) => {
+                let envelope = self.envelope(store, &route, put.descriptor.as_ref().clone());
+                let publication = publish::Publication {
+                    route: &route,
+                    topic,
+                    length,
+                    persistent,
+                    retain: put.options.retain,
+                    field_bytes: self.field_bytes(topic, put),
+                    subject: Subject::new(&envelope, message_id, priority, persistent),
+                    publisher: self.peer.client_id.as_deref(),
+                };
+                Plan::Publication(publish::plan(store, &publication)?)
+            }
+            None => Plan::Queue(place_on_queue(store, &route, put, length, persistent)?),
+        };
         if let (Stage::First, Some(queue), None | Some(0)) =
             (stage, route.queue(), put.options.delay_ms)
         {
@@ -318,50 +234,31 @@ impl Connection {
         }
     }
 
-    fn plan(
-        &self,
-        store: &mut Store,
-        route: &Route,
-        put: &Put,
-        length: u64,
-        persistent: bool,
-    ) -> Result<Plan, Refusal> {
-        let retain = put.options.retain;
-        if let Some(topic) = route.topic() {
-            let publication = publish::Publication {
-                route,
-                topic,
-                length,
-                persistent,
-                retain,
-                field_bytes: self.field_bytes(topic, put),
-            };
-            return publish::plan(store, &publication).map(Plan::Publication);
+    fn envelope(&self, store: &Store, route: &Route, descriptor: Descriptor) -> Envelope {
+        Envelope {
+            publication: route.topic().map(|topic| {
+                Box::new(Publication {
+                    topic: topic.to_string(),
+                    retained: false,
+                })
+            }),
+            origin: if self.peer.administers {
+                Origin::Administrator
+            } else {
+                Origin::Client
+            },
+            ..Envelope::new(
+                store.env.now().wall,
+                Arc::clone(&self.peer.user),
+                descriptor,
+            )
         }
-        if retain {
-            return Err(Refusal::new(
-                Reason::OPTION_NOT_VALID_FOR_TYPE,
-                "Only a publication can be retained, and this is a put on a queue.",
-            ));
-        }
-        let message = Candidate {
-            may_drop_persistence: put.options.persistence == Persistence::Default,
-            ..Candidate::new(length, persistent)
-        };
-        let placement = placement::check_queue(store, route, message).inspect_err(|refusal| {
-            if let (Reason::Q_FULL, Some(queue)) = (refusal.reason, route.queue()) {
-                store.env.publish(News::QueueFull(queue));
-            }
-        })?;
-        // A long body is admitted part by part.
-        let body_bytes = length.min(store.piece_length() as u64);
-        store.check_space_for_messages(Write::NewData, persistent, body_bytes + OWN_FIELDS)?;
-        Ok(Plan::Queue(placement))
     }
 
     /// What the record of each copy of a publication takes, without its header.
     fn field_bytes(&self, topic: &str, put: &Put) -> u64 {
-        OWN_FIELDS + (topic.len() + self.peer.user.len()) as u64 + encoded_length(&put.descriptor)
+        let texts = topic.len() + self.peer.user.len() + put.descriptor.extension.as_bytes().len();
+        OWN_FIELDS + texts as u64 + encoded_length(&put.descriptor)
     }
 
     /// The most that the copies of a publication may take in the log. It is 0 for a put on a queue.
@@ -385,7 +282,7 @@ impl Connection {
         if stays_in_memory { 0 } else { bytes }
     }
 
-    fn store(
+    pub(super) fn store(
         &mut self,
         store: &mut Store,
         usage: &mut Usage,
@@ -408,24 +305,7 @@ impl Connection {
             priority,
             expires_at: put.options.expiry_ms.map(from_now),
             due: put.options.delay_ms.filter(|ms| *ms > 0).map(from_now),
-            envelope: Envelope {
-                publication: route.topic().map(|topic| {
-                    Box::new(Publication {
-                        topic: topic.to_string(),
-                        retained: false,
-                    })
-                }),
-                origin: if self.peer.administers {
-                    Origin::Administrator
-                } else {
-                    Origin::Client
-                },
-                ..Envelope::new(
-                    store.env.now().wall,
-                    Arc::clone(&self.peer.user),
-                    *put.descriptor,
-                )
-            },
+            envelope: self.envelope(store, &route, *put.descriptor),
             body,
         };
         let call = self.session_call(number);
@@ -463,6 +343,34 @@ impl Connection {
         // Any definition may have decided where the message went, even one that was just deleted.
         stored.and_after(store.catalog().changed_at()).done()
     }
+}
+
+fn place_on_queue(
+    store: &mut Store,
+    route: &Route,
+    put: &Put,
+    length: u64,
+    persistent: bool,
+) -> Result<Placement, Refusal> {
+    if put.options.retain {
+        return Err(Refusal::new(
+            Reason::OPTION_NOT_VALID_FOR_TYPE,
+            "Only a publication can be retained, and this is a put on a queue.",
+        ));
+    }
+    let message = Candidate {
+        may_drop_persistence: put.options.persistence == Persistence::Default,
+        ..Candidate::new(length, persistent)
+    };
+    let placement = placement::check_queue(store, route, message).inspect_err(|refusal| {
+        if let (Reason::Q_FULL, Some(queue)) = (refusal.reason, route.queue()) {
+            store.env.publish(News::QueueFull(queue));
+        }
+    })?;
+    // A long body is admitted part by part.
+    let body_bytes = length.min(store.piece_length() as u64);
+    store.check_space_for_messages(Write::NewData, persistent, body_bytes + OWN_FIELDS)?;
+    Ok(placement)
 }
 
 /// DEFPSIST and DEFPRTY.

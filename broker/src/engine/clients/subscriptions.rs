@@ -1,12 +1,13 @@
 //! A client's subscriptions: making, resuming and ending them. One that is not durable ends with its handle.
 
 use keelmq_protocol::limits::MAX_LABEL;
-use keelmq_protocol::{Quoted, Reason, Refusal};
+use keelmq_protocol::{Quoted, Reason, Refusal, check_topic};
 
 use super::handles::Opened;
 use super::usage::Usage;
 use super::{Handle, Services};
 use crate::engine::access::Peer;
+use crate::engine::api::Subscribe;
 use crate::engine::catalog::filter_stem;
 use crate::engine::messaging::subscriptions;
 use crate::engine::routing;
@@ -31,24 +32,19 @@ fn no_such(name: &str) -> Refusal {
     )
 }
 
-/// Opens a handle on a subscription's queue. An empty filter only resumes.
+/// Opens a handle on a subscription's queue.
 pub(super) fn subscribe(
     services: &mut Services,
     usage: &Usage,
     peer: &Peer,
-    filter: &str,
-    durable: Option<&str>,
-    new_only: bool,
+    wanted: &Subscribe,
 ) -> Result<Opened, Refusal> {
-    let id =
-        match durable.map(|name| (name, find(services.store, name).map(|existing| existing.id))) {
-            Some((_, Some(existing))) => {
-                check_resumption(services, usage, peer, existing, filter)?;
-                existing
-            }
-            Some((name, None)) if filter.is_empty() => return Err(no_such(name)),
-            _ => create(services, peer, filter, durable, new_only)?,
-        };
+    let id_of = |name| find(services.store, name).map(|existing| existing.id);
+    let id = match wanted.name.as_deref().map(|name| (name, id_of(name))) {
+        Some((_, Some(existing))) => resume(services, usage, peer, existing, wanted)?,
+        Some((name, None)) if wanted.filter.is_empty() => return Err(no_such(name)),
+        _ => create(services, peer, wanted)?,
+    };
     let catalog = services.store.catalog();
     let subscription = catalog.subscription(id);
     let route = routing::resolve(catalog, &subscription.destination)?;
@@ -61,32 +57,37 @@ pub(super) fn subscribe(
     };
     Ok(Opened {
         name: catalog[queue].name.clone(),
-        handle: Handle::new(route.behind(id), durable.is_none()),
+        handle: Handle::new(route.behind(id), subscription.object.policy.is_temporary),
     })
 }
 
-fn create(
-    services: &mut Services,
-    peer: &Peer,
-    filter: &str,
-    durable: Option<&str>,
-    new_only: bool,
-) -> Result<ObjectId, Refusal> {
+fn selector_text(wanted: &Subscribe) -> &str {
+    wanted
+        .selector
+        .as_ref()
+        .map_or("", |selector| selector.text())
+}
+
+fn create(services: &mut Services, peer: &Peer, wanted: &Subscribe) -> Result<ObjectId, Refusal> {
     let Services { store, access, .. } = services;
-    if !filter.is_empty() {
-        access.authorise_topic(store, peer, &filter_stem(filter), Rights::SUB)?;
+    if !wanted.filter.is_empty() {
+        access.authorise_topic(store, peer, &filter_stem(&wanted.filter), Rights::SUB)?;
     }
-    let name = match durable {
+    let name = match &wanted.name {
         Some(name) => check_subscription_name(name)?.to_owned(),
         None => format!("SYSTEM.NDURABLE.{:016X}", store.env.random.u64(..)),
     };
-    let object =
-        Object::client_subscription(store.new_id(), name, filter, &peer.user, durable.is_some());
-    subscriptions::create(
-        store,
-        object.as_subscription().expect("it was just made as one"),
-        new_only,
-    )?;
+    let excluded_client = wanted.excluded_client.as_deref().unwrap_or_default();
+    let object = Object::client_subscription(
+        store.new_id(),
+        name,
+        &wanted.filter,
+        &peer.user,
+        wanted.is_durable,
+    )
+    .with_subscriber_options(selector_text(wanted), wanted.is_shared, excluded_client);
+    let subscription = object.as_subscription().expect("it was just made as one");
+    subscriptions::create(store, subscription, wanted.new_only)?;
     Ok(object.id)
 }
 
@@ -105,33 +106,64 @@ fn check_subscription_name(name: &str) -> Result<&str, Refusal> {
     Ok(name)
 }
 
-fn check_resumption(
+/// Returns the subscription to open, which is a new one if the client has replaced it.
+fn resume(
     services: &mut Services,
     usage: &Usage,
     peer: &Peer,
     id: ObjectId,
-    filter: &str,
-) -> Result<(), Refusal> {
+    wanted: &Subscribe,
+) -> Result<ObjectId, Refusal> {
     let Services { store, access, .. } = services;
     let stem = filter_stem(&store.catalog().subscription(id).filter);
     access.authorise_topic(store, peer, &stem, Rights::SUB | Rights::RESUME)?;
     let subscription = store.catalog().subscription(id);
-    check_subscriber(usage, peer, subscription)?;
-    if !filter.is_empty() && filter != subscription.filter {
-        let text = format!(
-            "{subscription} has the filter {}. Give that one, or unsubscribe first.",
-            Quoted(&subscription.filter)
-        );
+    check_owner(peer, subscription)?;
+    let mismatch = mismatch(subscription, wanted);
+    if !(subscription.is_shared && wanted.is_shared && mismatch.is_none()) {
+        check_not_in_use(usage, subscription)?;
+    }
+    let Some(text) = mismatch else {
+        return Ok(id);
+    };
+    let is_same_kind = subscription.is_shared == wanted.is_shared;
+    if !(wanted.replaces && is_same_kind && subscription.is_made_by_client) {
         return Err(Refusal::new(Reason::SUBSCRIPTION_MISMATCH, text));
     }
-    Ok(())
+    // The old one and its messages must stay if the new one is refused.
+    let stem = filter_stem(&wanted.filter);
+    access.authorise_topic(store, peer, &stem, Rights::SUB)?;
+    check_topic(&wanted.filter)?;
+    store
+        .catalog()
+        .lineage(&stem)
+        .check_allows_subscribing(wanted.is_durable)?;
+    delete_subscription(store, usage, id)?;
+    create(services, peer, wanted)
 }
 
-fn check_subscriber(
-    usage: &Usage,
-    peer: &Peer,
-    subscription: SubscriptionDef,
-) -> Result<(), Refusal> {
+/// How a subscription differs from the one that a client asks for, if it does.
+fn mismatch(subscription: SubscriptionDef, wanted: &Subscribe) -> Option<String> {
+    let difference = if wanted.filter.is_empty() && wanted.selector.is_none() {
+        return None;
+    } else if !wanted.filter.is_empty() && wanted.filter != subscription.filter {
+        format!("has the filter {}", Quoted(&subscription.filter))
+    } else if selector_text(wanted) != subscription.selector_text {
+        format!("has the selector {}", Quoted(&subscription.selector_text))
+    } else if wanted.excluded_client.as_deref() != subscription.excluded_client.as_deref() {
+        "has another setting for no-local".to_owned()
+    } else if wanted.is_shared != subscription.is_shared {
+        "has another setting for sharing".to_owned()
+    } else {
+        return None;
+    };
+    Some(format!(
+        "{subscription} {difference}. Give that one, or unsubscribe first."
+    ))
+}
+
+fn check_owner(peer: &Peer, subscription: SubscriptionDef) -> Result<(), Refusal> {
+    // A shared subscription is its first user's too, because its messages would otherwise go to a stranger.
     let is_owner = (subscription.is_made_by_client || !peer.user.is_empty())
         && subscription.user == *peer.user;
     if subscription.object.is_pattern() || !(peer.administers || is_owner) {
@@ -140,6 +172,10 @@ fn check_subscriber(
             format!("{subscription} is somebody else's. Choose another name."),
         ));
     }
+    Ok(())
+}
+
+fn check_not_in_use(usage: &Usage, subscription: SubscriptionDef) -> Result<(), Refusal> {
     if usage.open_handles(subscription.id) > 0 {
         let text = format!(
             "Another client has {subscription} open. To share the work, give a subscription a queue with DEFINE SUB."
@@ -156,7 +192,8 @@ pub(super) fn unsubscribe(
     name: &str,
 ) -> Result<(), Refusal> {
     let subscription = find(store, name).ok_or_else(|| no_such(name))?;
-    check_subscriber(usage, peer, subscription)?;
+    check_owner(peer, subscription)?;
+    check_not_in_use(usage, subscription)?;
     delete_subscription(store, usage, subscription.id)
 }
 

@@ -83,6 +83,18 @@ impl Dispatcher {
         Ok(self.held(connection, delivery)?.message)
     }
 
+    /// The get or consumer that a delivery went to, and whether the message came ahead of its key's order.
+    pub fn origin_of(&self, connection: ConnectionId, delivery: u64) -> Option<(Call, bool)> {
+        let held = self.recipients[&connection].held.get(&delivery)?;
+        Some((
+            Call {
+                connection,
+                number: held.reader,
+            },
+            held.is_early,
+        ))
+    }
+
     /// Ends a delivery whose message the broker has taken away.
     pub fn drop_delivery(&mut self, store: &mut Store, connection: ConnectionId, delivery: u64) {
         self.remove_held(store, connection, delivery);
@@ -110,7 +122,11 @@ impl Dispatcher {
         let queue = store.queue_of(slot);
         let now = store.uptime();
         let mut began = held.since;
-        if let Some(offer) = held.offer {
+        let reader = Call {
+            connection,
+            number: held.reader,
+        };
+        if let Some(offer) = held.offer.filter(|offer| offer.is_reported) {
             match offer.taken_at {
                 Some(taken_at) => began = taken_at,
                 None if matches!(settlement, Settlement::Release) => {
@@ -120,14 +136,15 @@ impl Dispatcher {
                 None => store.note_sent_at(slot, began),
             }
         } else if !held.was_asked_for
-            && let Some(reader) = self.reader(Call {
-                connection,
-                number: held.reader,
-            })
+            && let Some(reader) = self.reader(reader)
         {
             // A consumer with credit is taken to start on a message once it has settled the one before.
             began = began.max(reader.last_settled);
             reader.last_settled = now;
+        }
+        if held.offer.is_some_and(|offer| !offer.is_reported) {
+            store.note_sent_at(slot, began);
+            self.note_settled_in_window(store, reader);
         }
         store.env.publish(News::Handled {
             queue,
@@ -181,7 +198,8 @@ impl Dispatcher {
         };
         store.env.count(store.queue_of(slot), Counter::Lapsed);
         // A frozen client may have had no handler on it. It counts once the same has happened to it alone.
-        let was_alone = Suspicion::of(store, slot).isolation().is_some();
+        let was_alone = Suspicion::of(store, slot).isolation().is_some()
+            || held.offer.is_some_and(|offer| !offer.is_reported);
         if is_untaken && !(held.was_asked_for && was_alone) {
             suspicion::raise(store, slot, held.was_asked_for);
         } else {
@@ -204,7 +222,7 @@ impl Dispatcher {
             queues,
             holdings: std::mem::take(&mut self.recipient(connection).holdings),
             reason,
-            blamed_readers: BTreeSet::new(),
+            blamed_readers: std::mem::take(&mut self.recipient(connection).ended_in_unit),
             is_awaited: false,
         };
         if !returning.advance(store) {
@@ -322,7 +340,11 @@ impl Return {
             // A client that says goodbye has reported all that it took.
             Some(offer) if self.reason == DisconnectReason::Goodbye => offer.taken_at.is_some(),
             Some(offer) => {
-                let had_handler = held.was_asked_for || offer.taken_at.is_some();
+                let had_handler = if offer.is_reported {
+                    held.was_asked_for || offer.taken_at.is_some()
+                } else {
+                    self.blamed_readers.insert(held.reader)
+                };
                 let is_only_suspect = self.holdings[&offer.queue].count == 1
                     || Suspicion::of(store, slot) == Suspicion::HIGHEST;
                 if store.queue(offer.queue).backout_threshold.is_some()

@@ -1,29 +1,31 @@
 //! Which reader gets which message, and when.
 
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use keelmq_protocol::{MessageId, Selector};
+use keelmq_protocol::Selector;
 
 use super::{Dispatcher, Held, MatchKey, ReaderKind};
 use crate::engine::api::{Call, Purpose};
 use crate::engine::messaging::{expiry, placement, redelivery};
-use crate::engine::store::{MessageStatus, Slot, Store};
+use crate::engine::store::{MessageStatus, SelectionId, Slot, Store, Wanted};
 use crate::engine::timers::Timer;
 use crate::ids::{Id, QueueId};
 use crate::journal::Header;
 
 impl MatchKey {
-    fn of(selector: &Selector) -> Self {
-        match selector {
-            Selector {
+    pub(super) fn of(wanted: &Wanted) -> Self {
+        match wanted {
+            Wanted::Ids(Selector {
                 message_id: Some(id),
                 ..
-            } => Self::Message(*id),
-            Selector {
+            }) => Self::Message(*id),
+            Wanted::Ids(Selector {
                 correl_id: Some(id),
                 ..
-            } => Self::Correlated(Arc::new(id.clone())),
-            _ => Self::Any,
+            }) => Self::Correlated(Arc::new(id.clone())),
+            Wanted::Ids(_) => Self::Any,
+            Wanted::Selection(id) => Self::Selected(*id),
         }
     }
 }
@@ -31,19 +33,25 @@ impl MatchKey {
 impl Dispatcher {
     /// Offers every message that has become ready. That can expire or back out others, and so make more ready.
     pub fn dispatch(&mut self, store: &mut Store) {
-        while !store.state().became_ready.is_empty() || !self.to_feed.is_empty() {
+        while !store.state().became_ready.is_empty()
+            || !store.state().became_next_in_key.is_empty()
+            || !self.to_feed.is_empty()
+        {
             let mut ready = std::mem::take(&mut self.spare_ready);
             store.swap_ready(&mut ready);
             for &message in &ready {
-                self.offer_to_matching_get(store, message);
+                self.offer_to_selective_readers(store, message);
             }
             for message in ready.drain(..) {
                 self.offer_to_any_reader(store, message);
             }
             self.spare_ready = ready;
-            while let Some(queue) = self.to_feed.pop() {
+            for message in store.take_next_in_key() {
+                self.offer_to_key_holder(store, message);
+            }
+            while let Some((queue, key)) = self.to_feed.pop() {
                 if store.catalog().get(queue).is_some() {
-                    self.feed(store, queue);
+                    self.feed(store, queue, &key);
                 }
             }
         }
@@ -71,29 +79,47 @@ impl Dispatcher {
         if store.catalog().get(queue).is_none() {
             return;
         }
-        let with_selectors = self
+        let mut key = MatchKey::Any;
+        while let Some(((next, _), _)) = self
             .queue(queue)
             .waiting
-            .range((MatchKey::Message(MessageId([0; 24])), 0)..);
-        for get in with_selectors.map(|(_, call)| *call).collect::<Vec<_>>() {
-            if let Some(selector) = self.selector_of(get).cloned()
-                && let Some(slot) = self.next_for_reader(store, queue, &selector)
-            {
-                self.deliver(store, get, slot);
-            }
+            .range((Excluded((key, u64::MAX)), Unbounded))
+            .next()
+        {
+            key = next.clone();
+            self.feed(store, queue, &key);
         }
-        self.feed(store, queue);
+        self.serve_key_holders(store, queue);
+        self.feed(store, queue, &MatchKey::Any);
         self.dispatch(store);
+        self.answer_those_with_nothing(store, queue);
     }
 
-    fn selector_of(&self, get: Call) -> Option<&Selector> {
-        match &self.recipients[&get.connection]
-            .readers
-            .get(&get.number)?
-            .kind
-        {
-            ReaderKind::Get { selector, .. } => Some(selector),
-            ReaderKind::Consumer(_) => None,
+    /// For when a scan has tested more messages.
+    pub fn serve_selection(&mut self, store: &mut Store, queue: QueueId, selection: SelectionId) {
+        if store.catalog().get(queue).is_some() {
+            self.serve_key_holders(store, queue);
+            self.feed(store, queue, &MatchKey::Selected(selection));
+            self.answer_those_with_nothing(store, queue);
+        }
+    }
+
+    /// Ends the gets and the drains that waited only to be sure that no message is ready for them.
+    pub(super) fn answer_those_with_nothing(&mut self, store: &mut Store, queue: QueueId) {
+        if store.is_deferred(queue) {
+            return;
+        }
+        for call in std::mem::take(&mut self.queue(queue).unanswered) {
+            let reader = self
+                .reader(call)
+                .expect("a reader that ends leaves the set");
+            if reader.turn.is_some() && store.awaits_scan(queue, &reader.handle.wanted) {
+                self.queue(queue).unanswered.insert(call);
+            } else if matches!(reader.kind, ReaderKind::Get { .. }) {
+                self.refuse_for_no_message(store, call);
+            } else {
+                self.end_drain(store, call);
+            }
         }
     }
 
@@ -102,7 +128,7 @@ impl Dispatcher {
         &mut self,
         store: &mut Store,
         queue: QueueId,
-        selector: &Selector,
+        wanted: &Wanted,
     ) -> Option<Slot> {
         if self
             .returns
@@ -114,9 +140,8 @@ impl Dispatcher {
             return None;
         }
         loop {
-            let slot = expiry::first_ready(store, queue, selector)?;
-            if let Some(wait) = self.wait_for_token(store, queue) {
-                store.env.set_timer_after(Timer::Rate(queue), wait);
+            let slot = expiry::first_ready(store, queue, wanted)?;
+            if !self.has_token(store, queue) {
                 return None;
             }
             if !redelivery::is_overdue(store, slot) {
@@ -129,55 +154,49 @@ impl Dispatcher {
         }
     }
 
-    fn offer_to_matching_get(&mut self, store: &mut Store, message: Id) {
-        let Some(slot) = store.messages().find(message) else {
+    fn offer_to_selective_readers(&mut self, store: &mut Store, message: Id) {
+        let messages = store.messages();
+        let Some(slot) = messages.find(message) else {
             return;
         };
         let queue = store.queue_of(slot);
-        // An older match may have become ready at the same moment, so the get takes its first one.
-        if let Some((get, selector)) = self.get_waiting_for(store, queue, slot)
-            && let Some(slot) = self.next_for_reader(store, queue, &selector)
-        {
-            self.deliver(store, get, slot);
+        let last = self
+            .queues
+            .get(&queue)
+            .and_then(|readers| readers.waiting.last_key_value());
+        if last.is_none_or(|((key, _), _)| *key == MatchKey::Any) {
+            return;
+        }
+        let mut keys = vec![MatchKey::Message(messages[slot].message_id)];
+        keys.extend(
+            messages
+                .correl_ids
+                .get(&slot)
+                .cloned()
+                .map(MatchKey::Correlated),
+        );
+        keys.extend(
+            messages
+                .selections_of(slot)
+                .iter()
+                .copied()
+                .map(MatchKey::Selected),
+        );
+        // Of the selectors that match, the one whose reader has waited longest comes first.
+        let selections_start = keys.partition_point(|key| !matches!(key, MatchKey::Selected(_)));
+        keys[selections_start..]
+            .sort_by_cached_key(|key| self.next_waiting(queue, key, 0).map(|(ticket, _)| ticket));
+        // An older match may have become ready at the same moment, so each reader takes its first one.
+        for key in keys {
+            self.feed(store, queue, &key);
         }
     }
 
-    fn get_waiting_for(
-        &self,
-        store: &Store,
-        queue: QueueId,
-        slot: Slot,
-    ) -> Option<(Call, Selector)> {
+    /// The first reader that waits under this key with a ticket from `ticket` on.
+    fn next_waiting(&self, queue: QueueId, key: &MatchKey, ticket: u64) -> Option<(u64, Call)> {
         let waiting = &self.queues.get(&queue)?.waiting;
-        if waiting
-            .last_key_value()
-            .is_none_or(|((key, _), _)| *key == MatchKey::Any)
-        {
-            return None;
-        }
-        let state = store.state();
-        let by_correl_id = state
-            .messages
-            .correl_ids
-            .get(&slot)
-            .cloned()
-            .map(MatchKey::Correlated);
-        for key in [MatchKey::Message(state.messages[slot].message_id)]
-            .into_iter()
-            .chain(by_correl_id)
-        {
-            for (_, &get) in waiting.range((key.clone(), 0)..=(key, u64::MAX)) {
-                if let Some(selector) = self.selector_of(get)
-                    && state
-                        .queue(queue)
-                        .first_ready(state.queue_key(queue), selector, &state.messages)
-                        .is_some()
-                {
-                    return Some((get, selector.clone()));
-                }
-            }
-        }
-        None
+        let ((found, ticket), call) = waiting.range((key.clone(), ticket)..).next()?;
+        (found == key).then_some((*ticket, *call))
     }
 
     fn offer_to_any_reader(&mut self, store: &mut Store, message: Id) {
@@ -189,26 +208,41 @@ impl Dispatcher {
             if matches!(messages.headers.get(&slot), Some(Header::Transit(_))) {
                 self.fed_transmission_queues.insert(queue);
             }
-            self.feed(store, queue);
+            self.feed(store, queue, &MatchKey::Any);
         }
     }
 
-    /// Delivers to the readers that take any message, until they or the messages run out.
-    pub(super) fn feed(&mut self, store: &mut Store, queue: QueueId) {
-        while let Some(((MatchKey::Any, _), &reader)) = self
-            .queues
-            .get(&queue)
-            .and_then(|readers| readers.waiting.first_key_value())
-        {
+    /// Delivers to the readers that wait under one key, until they or the messages run out.
+    pub(super) fn feed(&mut self, store: &mut Store, queue: QueueId, key: &MatchKey) {
+        let mut from = 0;
+        while let Some((ticket, reader)) = self.next_waiting(queue, key, from) {
             if store.is_over_budget() {
                 return store.defer(queue);
             }
-            let Some(slot) = self.next_for_reader(store, queue, &Selector::default()) else {
-                return;
+            let wanted = match key {
+                MatchKey::Any => Wanted::ANY,
+                _ => self.reader(reader).expect("it waits").handle.wanted.clone(),
             };
-            if self.may_offer(store, reader, queue, slot) {
-                self.deliver(store, reader, slot);
+            match self.next_for_reader(store, queue, &wanted) {
+                Some(slot) if self.may_offer(store, reader, queue, slot) => {
+                    self.deliver(store, reader, slot)
+                }
+                Some(_) => {}
+                // Gets for one message id can differ in their correlation ids. Under other keys all want the same.
+                None if matches!(key, MatchKey::Message(_)) => from = ticket + 1,
+                None => return,
             }
+        }
+    }
+
+    /// Gives a consumer its turn if it can take a message, and has the next dispatch feed it.
+    pub(super) fn wake(&mut self, store: &Store, call: Call) {
+        self.take_turn(store, call);
+        if let Some(reader) = self.reader(call)
+            && let Some((key, _)) = &reader.turn
+        {
+            let waiting = (reader.handle.queue, key.clone());
+            self.to_feed.push(waiting);
         }
     }
 
@@ -220,6 +254,7 @@ impl Dispatcher {
         {
             return self.fail_reader(store, call, too_long);
         }
+        let is_early = store.messages()[slot].status == MessageStatus::Blocked;
         store.set_status(slot, MessageStatus::Held);
         recipient.last_delivery += 1;
         let delivery = recipient.last_delivery;
@@ -230,6 +265,7 @@ impl Dispatcher {
             message: store.messages()[slot].id,
             reader: call.number,
             was_asked_for: matches!(&reader.kind, ReaderKind::Consumer(consumer) if consumer.is_paced),
+            is_early,
             since: store.uptime(),
             lease,
             offer: None,
@@ -274,6 +310,7 @@ impl Dispatcher {
         if let ReaderKind::Consumer(consumer) = &mut reader.kind {
             consumer.message_credit = consumer.message_credit.saturating_sub(1);
             consumer.byte_credit -= i64::from(length);
+            self.note_delivery_in_window(store, call);
             self.give_up_turn(call);
             self.take_turn(store, call);
         } else {
@@ -296,26 +333,22 @@ impl Dispatcher {
             return;
         };
         let readers = self.queues.entry(reader.handle.queue).or_default();
-        let key = match &reader.kind {
-            ReaderKind::Get { selector, .. } => MatchKey::of(selector),
-            ReaderKind::Consumer(consumer) => {
-                let queue = store.queue(reader.handle.queue);
-
-                let stands_by = queue.is_exclusive
-                    && readers
-                        .consumers
-                        .first_key_value()
-                        .is_some_and(|(_, first)| *first != call);
-                if !consumer.has_credit()
-                    || consumer.is_inhibited
-                    || stands_by
-                    || (queue.is_paced() && !consumer.is_paced)
-                {
-                    return;
-                }
-                MatchKey::Any
+        if let ReaderKind::Consumer(consumer) = &reader.kind {
+            let queue = store.queue(reader.handle.queue);
+            let stands_by = queue.is_exclusive
+                && readers
+                    .consumers
+                    .first_key_value()
+                    .is_some_and(|(_, first)| *first != call);
+            if !consumer.has_credit()
+                || consumer.is_inhibited
+                || stands_by
+                || (queue.is_paced() && !consumer.is_paced)
+            {
+                return;
             }
-        };
+        }
+        let key = MatchKey::of(&reader.handle.wanted);
         self.last_ticket += 1;
         reader.turn = Some((key.clone(), self.last_ticket));
         readers.waiting.insert((key, self.last_ticket), call);

@@ -19,11 +19,11 @@ use crate::ids::QueueId;
 /// What a consumer has asked for. Each message that a handler takes uses up one of `waiting` and of `wanted`.
 #[derive(Debug, Default)]
 pub(super) struct Pull {
-    waiting: u32,
+    pub waiting: u32,
     /// For the waiting handlers and the buffer together.
-    wanted: u32,
+    pub wanted: u32,
     /// The offers that no handler is known to have taken.
-    untaken: u32,
+    pub untaken: u32,
     /// Those among them that went to a waiting handler.
     asked_for: VecDeque<u64>,
 }
@@ -33,7 +33,7 @@ impl Pull {
         self.untaken < self.wanted
     }
 
-    fn has_free_handler(&self) -> bool {
+    pub fn has_free_handler(&self) -> bool {
         self.untaken < self.waiting
     }
 }
@@ -45,6 +45,8 @@ pub(super) struct Offer {
     pub taken_at: Option<Duration>,
     length: u32,
     is_suspect: bool,
+    /// Whether its consumer says when a handler takes it.
+    pub is_reported: bool,
 }
 
 /// The offers that one connection holds from one queue. Its consumers share a process, and so die together.
@@ -58,7 +60,7 @@ pub(super) struct Holding {
 }
 
 impl Dispatcher {
-    fn consumer(&mut self, call: Call) -> Option<&mut Consumer> {
+    pub(super) fn consumer(&mut self, call: Call) -> Option<&mut Consumer> {
         match &mut self.reader(call)?.kind {
             ReaderKind::Consumer(consumer) => Some(consumer),
             ReaderKind::Get { .. } => None,
@@ -130,21 +132,11 @@ impl Dispatcher {
         }
     }
 
-    fn review_turn(&mut self, store: &Store, call: Call) {
-        let Some(Reader {
-            kind: ReaderKind::Consumer(consumer),
-            handle,
-            ..
-        }) = self.reader(call)
-        else {
-            return;
-        };
-        let queue = handle.queue;
-        if consumer.has_credit() {
-            self.take_turn(store, call);
-            self.to_feed.push(queue);
-        } else {
-            self.give_up_turn(call);
+    pub(super) fn review_turn(&mut self, store: &Store, call: Call) {
+        match self.consumer(call) {
+            Some(consumer) if consumer.has_credit() => self.wake(store, call),
+            Some(_) => self.give_up_turn(call),
+            None => {}
         }
     }
 
@@ -246,6 +238,7 @@ impl Dispatcher {
             ..
         }) = self.reader(call)
             && !consumer.was_told_paced
+            && consumer.window.is_none()
         {
             consumer.was_told_paced = true;
             store.reply(call, Durable::after(*after, Reply::Pace { paced: true }));
@@ -278,9 +271,8 @@ impl Dispatcher {
         };
         store.charge(readers.passed_over.len());
         for call in std::mem::take(&mut readers.passed_over) {
-            self.take_turn(store, call);
+            self.wake(store, call);
         }
-        self.to_feed.push(queue);
     }
 
     /// Makes `held` an offer, if its reader states its demand.
@@ -316,6 +308,7 @@ impl Dispatcher {
             taken_at: None,
             length: store.state().body_length(slot),
             is_suspect: suspicion.is_raised(),
+            is_reported: consumer.window.is_none(),
         });
 
         let paced = holding.suspects > 0 || store.queue(queue).max_rate.is_some();

@@ -9,6 +9,7 @@ use super::Dispatcher;
 use crate::engine::api::Settlement;
 use crate::engine::env::Counter;
 use crate::engine::store::{MessageStatus, Store};
+use crate::engine::timers::Timer;
 use crate::ids::QueueId;
 use crate::objects::{QueueDef, Value};
 use crate::token_bucket::{Rate, TokenBucket};
@@ -54,6 +55,15 @@ impl Dispatcher {
     pub(super) fn wait_for_token(&mut self, store: &Store, queue: QueueId) -> Option<Duration> {
         let rate = rate_of(store.queue(queue))?;
         self.queue(queue).pace.bucket.wait(rate, store.uptime())
+    }
+
+    /// Whether MAXRATE allows a delivery now. If not, the queue is served again when it does.
+    pub(super) fn has_token(&mut self, store: &mut Store, queue: QueueId) -> bool {
+        let wait = self.wait_for_token(store, queue);
+        if let Some(wait) = wait {
+            store.env.set_timer_after(Timer::Rate(queue), wait);
+        }
+        wait.is_none()
     }
 
     /// For a delivery that no handler saw.

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use keelmq_protocol::limits::MAX_CREDIT;
-use keelmq_protocol::{Reason, Refusal, Selector};
+use keelmq_protocol::{Reason, Refusal};
 
 use super::{Consumer, Dispatcher, ReadHandle, Reader, ReaderKind};
-use crate::engine::api::{Call, Cancel, ConnectionId, Consume, Credit, Event, Reply};
+use crate::engine::api::{Call, Cancel, ConnectionId, Consume, Credit, Event, Flow, Reply};
 use crate::engine::messaging::expiry;
-use crate::engine::store::{Durable, Slot, Store};
+use crate::engine::store::{Durable, Slot, Store, Wanted};
 use crate::engine::timers::Timer;
 use crate::ids::QueueId;
 
@@ -31,26 +31,31 @@ impl Dispatcher {
         store: &mut Store,
         call: Call,
         handle: ReadHandle,
-        selector: Selector,
         wait: Option<Duration>,
     ) -> Result<(), Refusal> {
         let queue = handle.queue;
         self.check_not_exclusive(store, queue)?;
         self.queue(queue).last_get = Some(store.uptime());
-        let found = self.next_for_reader(store, queue, &selector).or_else(|| {
-            let state = store.state();
-            state
-                .queue(queue)
-                .first_expired(state.queue_key(queue), &selector, &state.messages)
-        });
-        // A deferred queue may yet have a message for a get that does not wait.
-        let waits = found.is_none() && (wait != Some(Duration::ZERO) || store.is_deferred(queue));
+        let found = self
+            .next_for_reader(store, queue, &handle.wanted)
+            .or_else(|| {
+                let Wanted::Ids(selector) = &handle.wanted else {
+                    return None;
+                };
+                let state = store.state();
+                state
+                    .queue(queue)
+                    .first_expired(state.queue_key(queue), selector, &state.messages)
+            });
+        // A deferred queue, or a scan, may yet have a message for a get that does not wait.
+        let awaits_scan = store.awaits_scan(queue, &handle.wanted);
+        let waits = found.is_none()
+            && (wait != Some(Duration::ZERO) || store.is_deferred(queue) || awaits_scan);
         self.add_reader(
             store,
             call,
             handle,
             ReaderKind::Get {
-                selector,
                 has_deadline: waits && wait.is_some(),
             },
         );
@@ -60,7 +65,7 @@ impl Dispatcher {
             if let Some(wait) = wait {
                 store.env.set_timer_after(Timer::Get(call), wait);
             }
-            if wait == Some(Duration::ZERO) {
+            if wait == Some(Duration::ZERO) && !awaits_scan {
                 self.recipient(call.connection).deferred_get = Some(call.number);
             }
             self.take_turn(store, call);
@@ -77,7 +82,6 @@ impl Dispatcher {
             call,
             handle,
             ReaderKind::Get {
-                selector: Selector::default(),
                 has_deadline: false,
             },
         );
@@ -102,9 +106,10 @@ impl Dispatcher {
             message_credit: 0,
             byte_credit: 0,
             is_inhibited: false,
-            is_paced: consume.paced || consume.pulls,
-            pull: consume.pulls.then(Default::default),
-            was_told_paced: consume.paced,
+            is_paced: consume.flow != Flow::Credit { paced: false },
+            pull: matches!(consume.flow, Flow::Demand | Flow::Window).then(Default::default),
+            window: (consume.flow == Flow::Window).then(Default::default),
+            was_told_paced: consume.flow == Flow::Credit { paced: true },
             seniority,
         };
         self.add_reader(store, call, handle, ReaderKind::Consumer(consumer));
@@ -112,7 +117,7 @@ impl Dispatcher {
         if let Some(old) = consume.replaces {
             self.cancel(store, call.connection, old);
         }
-        let started = if consume.pulls {
+        let started = if consume.flow == Flow::Demand {
             Reply::Pulling {
                 uptime: store.uptime(),
             }
@@ -172,7 +177,6 @@ impl Dispatcher {
     pub fn add_credit(&mut self, store: &mut Store, call: Call, credit: Credit) {
         if let Some(Reader {
             kind: ReaderKind::Consumer(consumer),
-            handle,
             ..
         }) = self.reader(call)
         {
@@ -181,9 +185,7 @@ impl Dispatcher {
                 .saturating_add(credit.messages)
                 .min(MAX_CREDIT);
             consumer.byte_credit = consumer.byte_credit.saturating_add_unsigned(credit.bytes);
-            let queue = handle.queue;
-            self.take_turn(store, call);
-            self.feed(store, queue);
+            self.wake(store, call);
         }
     }
 
@@ -228,27 +230,25 @@ impl Dispatcher {
         let recipient = self.recipients.get(&get.connection);
         match recipient.and_then(|recipient| recipient.readers.get(&get.number)) {
             Some(reader) if store.is_deferred(reader.handle.queue) => return false,
+            Some(Reader { handle, .. }) if store.awaits_scan(handle.queue, &handle.wanted) => {
+                let queue = handle.queue;
+                self.queue(queue).unanswered.insert(get);
+            }
             Some(_) => self.refuse_for_no_message(store, get),
             None => {}
         }
         true
     }
 
-    fn refuse_for_no_message(&mut self, store: &mut Store, get: Call) {
-        let Some(Reader {
-            handle: ReadHandle { queue, .. },
-            kind: ReaderKind::Get { selector, .. },
-            ..
-        }) = self.remove_reader(store, get)
-        else {
-            unreachable!("only a waiting get times out")
-        };
+    pub(super) fn refuse_for_no_message(&mut self, store: &mut Store, get: Call) {
+        let reader = self.remove_reader(store, get).expect("the get waits");
+        let ReadHandle { queue, wanted, .. } = reader.handle;
         let capped = self
             .wait_for_token(store, queue)
-            .filter(|_| expiry::first_ready(store, queue, &selector).is_some());
+            .filter(|_| expiry::first_ready(store, queue, &wanted).is_some());
         let what = match capped {
             Some(_) => "no message that its MAXRATE allows now",
-            None if selector == Selector::default() => "no message",
+            None if wanted == Wanted::ANY => "no message",
             None => "no message that matches",
         };
         let refusal = Refusal {
@@ -290,6 +290,7 @@ impl Dispatcher {
         if let ReaderKind::Consumer(consumer) = &mut reader.kind {
             consumer.is_inhibited = allowed.is_err();
             self.send_pace(store, call);
+            self.apply_window(store, call);
             self.give_up_turn(call);
             self.take_turn(store, call);
         } else if let Err(why) = allowed.and_then(|()| self.check_not_exclusive(store, queue)) {
@@ -316,6 +317,7 @@ impl Dispatcher {
     }
 
     pub fn remove_readers(&mut self, store: &mut Store, connection: ConnectionId) {
+        self.note_open_units(store, connection);
         while let Some((&number, _)) = self.recipient(connection).readers.first_key_value() {
             self.remove_reader(store, Call { connection, number });
         }
@@ -338,6 +340,7 @@ impl Dispatcher {
         let readers = self.queue(reader.handle.queue);
         readers.count -= 1;
         readers.passed_over.remove(&call);
+        readers.unanswered.remove(&call);
         if matches!(reader.kind, ReaderKind::Consumer(_)) {
             readers.recent_handlers = Default::default();
         }
@@ -354,12 +357,12 @@ impl Dispatcher {
                 readers.consumers.remove(&consumer.seniority);
                 // A standby is fed later, once all that this consumer held has come back.
                 if let Some((_, &next)) = readers.consumers.first_key_value() {
-                    self.take_turn(store, next);
-                    self.to_feed.push(reader.handle.queue);
+                    self.wake(store, next);
                 }
             }
             _ => {}
         }
+        self.end_window(store, call, &mut reader);
         Some(reader)
     }
 }

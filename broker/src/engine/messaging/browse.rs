@@ -1,13 +1,16 @@
 //! Looking at a queue's messages, a page at a time. The cursor is a place on the queue, so the broker keeps nothing.
 
+use std::sync::Arc;
+
 use keelmq_protocol::limits::MAX_BROWSE;
 use keelmq_protocol::{Listed, MessageId, MessageRef, MessageStanding, Reason, Refusal, Selector};
 
 use super::placement;
-use crate::engine::api::{Browse, Call, Purpose, Reply};
-use crate::engine::store::{Durable, MessageStatus, Slot, Store};
+use crate::engine::api::{Browse, Call, Event, Purpose, Reply};
+use crate::engine::store::{Durable, MessageStatus, Slot, Store, Wanted, depths_of};
 use crate::ids::{ChannelId, QueueId};
 use crate::journal::QueuePosition;
+use crate::selector::Expression;
 
 /// A page ends with the message that takes its bodies past this, since the client buffers a page.
 const PAGE_BYTES: u64 = 4 << 20;
@@ -50,18 +53,38 @@ fn page_after(
     )
 }
 
-pub fn count(store: &Store, queue: QueueId) -> Durable<Reply> {
-    let queue = store.state().queue(queue);
-    Durable::after(queue.changed_at, Reply::Counted(queue.depths()))
+/// With a selection, a message that is not yet tested may match, so the answer then has one more that is ready.
+pub fn count(store: &Store, queue: QueueId, wanted: &Wanted) -> Durable<Reply> {
+    /// The most messages with one correlation id that are counted.
+    const MAX_COUNTED: usize = 1024;
+    let contents = store.state().queue(queue);
+    let depths = match wanted {
+        Wanted::Ids(ids) if *ids == Selector::default() => contents.depths(),
+        Wanted::Ids(ids) => {
+            let slots = page_after(store, queue, 0, ids, MAX_COUNTED, false);
+            let statuses = || slots.iter().map(|slot| store.messages()[*slot].status);
+            depths_of(|wanted| statuses().filter(|status| *status == wanted).count() as u64)
+        }
+        Wanted::Selection(id) => {
+            let selection = &contents.selections[id];
+            let mut depths = depths_of(|status| selection.count(status));
+            depths.ready += u64::from(!selection.is_complete());
+            depths
+        }
+    };
+    Durable::after(contents.changed_at, Reply::Counted(depths))
 }
 
 /// Sends copies of one page of messages, and returns the reply that ends it. `channel` is the client's.
+///
+/// The front end applies `selector` as it reads the messages, so a page can come out empty.
 pub fn browse(
     store: &mut Store,
     call: Call,
     queue: QueueId,
     channel: Option<ChannelId>,
     browse: &Browse,
+    selector: Option<&Arc<Expression>>,
 ) -> Result<Durable<Reply>, Refusal> {
     let count = browse.count.clamp(1, MAX_BROWSE) as usize;
     let found = page_after(
@@ -100,7 +123,13 @@ pub fn browse(
             };
             let event = store
                 .message_event(call.number, purpose, slot)
-                .and_after(position);
+                .and_after(position)
+                .map(|mut event| {
+                    if let Event::Message(message) = &mut event {
+                        message.selector = selector.cloned();
+                    }
+                    event
+                });
             position = event.position();
             store.send(call.connection, event);
         }

@@ -2,22 +2,20 @@
 //!
 //! A dead letter or a parked message stays, marked as expired, because an operator has yet to see it.
 
-use keelmq_protocol::{Feedback, Selector};
+use keelmq_protocol::Feedback;
 
 use super::reports;
 use crate::engine::env::Counter;
-use crate::engine::store::{Slot, Store};
+use crate::engine::store::{Slot, Store, Wanted};
 use crate::ids::QueueId;
 use crate::journal::Record;
 
 /// The first ready message that has not expired. It discards the expired ones on its way.
 ///
 /// None also comes when that used up the budget. The queue is then deferred.
-pub fn first_ready(store: &mut Store, queue: QueueId, selector: &Selector) -> Option<Slot> {
-    let key = store.state().queue_key(queue);
+pub fn first_ready(store: &mut Store, queue: QueueId, wanted: &Wanted) -> Option<Slot> {
     loop {
-        let slot =
-            store.state().queues[key as usize].first_ready(key, selector, store.messages())?;
+        let slot = store.first_ready(queue, wanted)?;
         if !store.is_expired(slot) {
             return Some(slot);
         }

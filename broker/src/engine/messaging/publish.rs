@@ -18,6 +18,7 @@ use crate::engine::store::{OWN_FIELDS, Store, Write};
 use crate::ids::{ObjectId, QueueId};
 use crate::journal::{Header, Record};
 use crate::objects::{DeliveryRule, Namespace, Object, RETAINED_QUEUE, SubscriptionDef};
+use crate::selector::Subject;
 
 /// The most that a dead letter's header takes.
 const DEAD_LETTER_HEADER: u64 = 4096;
@@ -39,6 +40,17 @@ pub struct Publication<'a> {
     pub retain: bool,
     /// What each copy's record takes, without its header.
     pub field_bytes: u64,
+    pub subject: Subject<'a>,
+    /// The publisher's client id, if it has one.
+    pub publisher: Option<&'a str>,
+}
+
+/// A subscription whose selector is not valid wants everything, so that its refusal of each copy is seen.
+fn is_wanted_by(subscription: SubscriptionDef, message: &Subject) -> bool {
+    match &subscription.selector {
+        Ok(Some(selector)) => selector.selects(message),
+        _ => true,
+    }
 }
 
 /// The most that the copies of a publication may take in the log.
@@ -128,7 +140,12 @@ impl Plan {
         let message = Candidate::new(length, persistent);
         let mut copies = Vec::new();
         for subscription in catalog.subscriptions_to(topic) {
-            if !lineage.hides_from(&subscription.filter) {
+            let is_own = publication.publisher.is_some()
+                && publication.publisher == subscription.excluded_client.as_deref();
+            if !is_own
+                && !lineage.hides_from(&subscription.filter)
+                && is_wanted_by(subscription, &publication.subject)
+            {
                 copies.extend(self.copy_for(store, subscription, &lineage, message)?);
             }
         }
@@ -171,6 +188,9 @@ impl Plan {
     ) -> Result<Placement, Refusal> {
         let catalog = store.catalog();
         subscription.object.check_built()?;
+        if let Err(why) = &subscription.selector {
+            return Err(why.clone());
+        }
         let route = routing::resolve(catalog, &subscription.destination)?;
         placement::check_not_for_commands(&catalog[route.last()])?;
         let placement = placement::check_destination(
@@ -303,7 +323,7 @@ pub fn store_copies(
 /// What the copies that [`send_retained`] makes would take in the log.
 pub fn bytes_of_retained(store: &Store, filter: &str) -> u64 {
     retained::matching(store, filter)
-        .map(|(_, envelope)| OWN_FIELDS + encoded_length(envelope))
+        .map(|(_, envelope)| OWN_FIELDS + envelope.logged_length())
         .sum()
 }
 
@@ -325,7 +345,14 @@ pub fn send_retained(store: &mut Store, subscription: ObjectId) -> usize {
             continue;
         };
         let entry = &messages[slot];
+        let subject = Subject::new(
+            &store.state().retained[&key],
+            entry.message_id,
+            entry.priority,
+            entry.is_persistent(),
+        );
         if !entry.status.is_queued()
+            || !is_wanted_by(subscription, &subject)
             || store.is_expired(slot)
             || messages.is_marked_expired(slot)
             || lineage.hides_from(&subscription.filter)

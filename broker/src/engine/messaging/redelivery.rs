@@ -12,7 +12,7 @@ use keelmq_protocol::{Address, Backoff, Reason, Refusal, one_line};
 use super::placement::{Candidate, Placement};
 use super::{dead_letters, storing};
 use crate::engine::env::{Counter, Level, News};
-use crate::engine::store::{Slot, Store, Write};
+use crate::engine::store::{MessageStatus, Slot, Store, Write};
 use crate::engine::timers::Timer;
 use crate::ids::{Id, QueueId};
 use crate::journal::{Backout, Counts, DeadLetterHeader, Failure, Header, Record};
@@ -55,6 +55,35 @@ pub fn return_uncounted(store: &mut Store, slot: Slot, why: &str) {
     requeue(store, slot, counts_with_error(store, slot, Some(why)));
 }
 
+/// For a message that a client gives back without saying why. No backout is counted, because a client also gives
+/// back what it has only fetched ahead. A message that keeps coming back waits, so that it blocks no others.
+pub fn decline(store: &mut Store, slot: Slot) {
+    let Some(attempt) = store.count_decline(slot).checked_sub(SLOWED_FROM) else {
+        return store.set_status(slot, MessageStatus::Ready);
+    };
+    let mut counts = store.messages().counts(slot);
+    slow_down(store, slot, &mut counts, attempt);
+    let queue = store.queue_of(slot);
+    if store.env.may_warn_about(queue) {
+        let text = format!(
+            "Message {} on {} has been released {} times, so it now waits before each delivery. A release is no backout: use a transacted session, so that BOTHRESH applies.",
+            store.messages()[slot].message_id,
+            store.queue(queue),
+            attempt + SLOWED_FROM
+        );
+        store.env.log(Level::Warning, text);
+    }
+    requeue(store, slot, counts);
+}
+
+fn slow_down(store: &mut Store, slot: Slot, counts: &mut Counts, attempt: u16) {
+    let queue = store.queue_of(slot);
+    let backoff = Backoff::new(FIRST_SLOWING, store.queue(queue).longest_retry);
+    let wait = backoff.wait_drawn(attempt.into(), &mut store.env.random);
+    counts.history.due = Some(store.steady_time_after(wait));
+    store.env.count(queue, Counter::Slowed);
+}
+
 /// Moves or slows a message that has come back too often. Returns whether it did, and has then recorded `counts`.
 pub fn apply_backout_limits(store: &mut Store, slot: Slot, mut counts: Counts) -> bool {
     let queue = store.queue(store.queue_of(slot));
@@ -66,11 +95,8 @@ pub fn apply_backout_limits(store: &mut Store, slot: Slot, mut counts: Counts) -
     if queue.backout_threshold.is_some() || backouts < SLOWED_FROM {
         return false;
     }
-    let backoff = Backoff::new(FIRST_SLOWING, queue.longest_retry);
     let queue = queue.id;
-    let wait = backoff.wait_drawn((backouts - SLOWED_FROM).into(), &mut store.env.random);
-    counts.history.due = Some(store.steady_time_after(wait));
-    store.env.count(queue, Counter::Slowed);
+    slow_down(store, slot, &mut counts, backouts - SLOWED_FROM);
     if store.env.may_warn_about(queue) {
         let id = store.messages()[slot].message_id;
         let queue = store.queue(queue);

@@ -57,7 +57,7 @@ impl Notification {
             .clone()
             .filter(|_| envelope.reports.wants(feedback))?;
         let descriptor = Descriptor {
-            correl_id: Some(id.into()),
+            correl_id: Some(envelope.id_for_replies(id)),
             ..Descriptor::default()
         };
         let envelope = Envelope {

@@ -5,7 +5,6 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use keelmq_protocol::encoding;
 use keelmq_storage::{Frame, Position};
 
 use super::{Durable, Slot, Store, Stored, Write};
@@ -87,9 +86,7 @@ impl Store {
     }
 
     pub(super) fn append(&mut self, entry: Entry, body: Bytes) {
-        let extent = self
-            .tail
-            .append(|fields| encoding::encode(&entry, fields), body);
+        let extent = self.tail.append(|fields| entry.encode(fields), body);
         self.state
             .apply(entry.record, Stored::Log(extent))
             .expect("the engine's own records apply");

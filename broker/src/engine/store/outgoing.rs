@@ -26,7 +26,7 @@ impl Store {
         self.describe_outgoing(0, purpose, slot, |_| {})
     }
 
-    fn describe_outgoing(
+    pub(super) fn describe_outgoing(
         &self,
         number: u64,
         purpose: Purpose,
@@ -79,6 +79,7 @@ impl Store {
                 Stamp::EXPIRED => Stamp::EXPIRED,
                 time => self.to_wall_time(time),
             }),
+            selector: None,
             header: messages.headers.get(&slot).cloned(),
         }
     }

@@ -15,6 +15,7 @@ mod messages;
 mod order;
 mod pages;
 mod queue;
+mod selections;
 mod sessions;
 mod tables;
 mod units;
@@ -35,7 +36,8 @@ use dedup::DedupEntries;
 use keelmq_storage::{Extent, Position};
 pub use links::Links;
 pub use messages::{BodyLocation, Entry, MessageStatus, Messages, Slot};
-pub use queue::Queue;
+pub use queue::{Queue, depths_of};
+pub use selections::SelectionId;
 use sessions::Sessions;
 use slab::Slab;
 use usage::Usage;
@@ -100,9 +102,12 @@ pub struct State {
     pub clock_record: Option<Extent>,
     /// The messages that became ready since the engine last looked.
     pub became_ready: Vec<Id>,
+    /// Since then too: the messages that wait only for a predecessor in their key which a unit of work has got.
+    pub became_next_in_key: Vec<Id>,
     /// The messages that were added, changed or removed since this was last reset.
     pub work: usize,
     last_id: u64,
+    last_selection: SelectionId,
 }
 
 impl State {
@@ -247,6 +252,7 @@ impl State {
             messages[slot].status = status;
             messages[slot].place = place;
         });
+        self.note_new_place(slot);
     }
 
     fn set_clock(&mut self, clock: ClockOffset, logged: Option<Extent>) {
@@ -337,6 +343,10 @@ impl State {
         new.departed = old.departed + old.depth;
         new.released_at = old.released_at;
         new.changed_at = old.changed_at.max(end);
+        let selections = std::mem::take(&mut self.queues[key as usize].selections);
+        for (id, selection) in selections {
+            new.selections.insert(id, selection.emptied());
+        }
         let new_key = self.queues.insert(new) as u32;
         self.queue_keys.insert(id, new_key);
         self.touch_key(new_key);

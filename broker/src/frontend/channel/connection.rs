@@ -10,7 +10,7 @@ use tokio_util::codec::Decoder as _;
 
 use super::routes::{Question, Routes};
 use super::translate::{Encoder, translate};
-use crate::engine::{ChannelInput, Dial, Signal};
+use crate::engine::{ChannelInput, Dial, Join, Signal};
 use crate::frontend::encode::Encode;
 use crate::frontend::socket_loop::{End, MAX_BATCH, Protocol, SocketLoop};
 use crate::frontend::wire::{LINGER, Socket, Wire};
@@ -23,13 +23,6 @@ use crate::server::shared_engine::SharedEngine;
 
 /// More unsent frames than any window holds mean that the other end writes and does not read.
 const MAX_UNSENT_EVENTS: usize = 1 << 16;
-
-/// What another broker said in its first frame.
-pub struct Join {
-    pub channel: String,
-    pub qmgr: String,
-    pub intent: Intent,
-}
 
 /// Gives each call that the engine wants made a task of its own.
 pub async fn run_dials(engine: Arc<SharedEngine>, routes: Arc<Routes>, tasks: Acceptor) {
@@ -70,10 +63,7 @@ pub async fn answer<S: Socket>(
     if join.intent == Intent::Probe {
         return routes.answer_probe(wire, &caller, &join.channel).await;
     }
-    match caller
-        .join_channel(&join.channel, &join.qmgr, join.intent, origin)
-        .await
-    {
+    match caller.join_channel(&join, origin).await {
         Ok(Some(connection)) => run(wire, connection, routes).await,
         Ok(None) => wire.close_with(0, &ChannelFrame::Goodbye {}).await,
         Err(refusal) => {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelmq_protocol::{ChannelFrame, MAGIC, Outbound, Piece, VERSION};
+use keelmq_protocol::{ChannelFrame, MAGIC, Outbound, Piece, VERSION, VERSION_2};
 
-use crate::engine::{ChannelInput, Event, Incoming, Outgoing, Purpose, Signal, Transfer};
+use crate::engine::{ChannelInput, Event, Incoming, Join, Outgoing, Purpose, Signal, Transfer};
 use crate::frontend::encode::Encode;
 use crate::journal::Envelope;
 
@@ -55,12 +55,15 @@ fn translate_frame(
             channel,
             qmgr,
             intent,
+            max_version,
             ..
-        } => Signal::Join {
+        } => Signal::Join(Join {
             channel,
             qmgr,
             intent,
-        },
+            version: max_version.min(VERSION_2),
+        }),
+        ChannelFrame::Version { version } => Signal::Version(version),
         ChannelFrame::Terms { qmgr, terms } => Signal::Terms { qmgr, terms },
         ChannelFrame::Position {
             identity,
@@ -94,14 +97,16 @@ pub fn push_signal(signal: Signal, out: &mut Outbound) {
 
 pub fn frame_of(signal: Signal) -> ChannelFrame {
     match signal {
-        Signal::Join {
+        Signal::Version(version) => ChannelFrame::Version { version },
+        Signal::Join(Join {
             channel,
             qmgr,
             intent,
-        } => ChannelFrame::Join {
+            version,
+        }) => ChannelFrame::Join {
             magic: MAGIC,
             min_version: VERSION,
-            max_version: VERSION,
+            max_version: version,
             channel,
             qmgr,
             intent,

@@ -5,7 +5,10 @@ use std::time::SystemTime;
 use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use keelmq_client::Received;
-use keelmq_protocol::{CorrelId, Descriptor, MessageId, Persistence, PutOptions, Quoted};
+use keelmq_protocol::{
+    CorrelId, Descriptor, MessageId, Persistence, PropertyType, PropertyValue, PutOptions, Quoted,
+    Tag,
+};
 use serde::Deserialize;
 
 use super::failure::Failure;
@@ -19,6 +22,10 @@ const PRIORITY: &str = "ibm-mq-md-priority";
 const REPLY_TO: &str = "ibm-mq-md-replyto";
 const PROPERTY: &str = "ibm-mq-usr";
 const KEY: &str = "keelmq-key";
+const KEY_SEQUENCE: &str = "keelmq-key-sequence";
+const SUBJECT: &str = "keelmq-subject";
+const SENDER_ID: &str = "keelmq-sender-id";
+const AMQP_BODY: &str = "keelmq-amqp-body";
 const DEDUP_ID: &str = "keelmq-dedup-id";
 const DELAY: &str = "keelmq-delay";
 const BACKOUT_COUNT: &str = "keelmq-backout-count";
@@ -72,12 +79,17 @@ fn split(text: &str, separator: char) -> impl Iterator<Item = &str> {
     .map(str::trim)
 }
 
-/// Reads `name;value;type`. All properties are text here, so the type is dropped.
-fn parse_property(text: &str) -> Option<(String, String)> {
+/// Reads `name;value;type`. Without a type the value is text.
+fn parse_property(text: &str) -> Option<(String, PropertyValue)> {
     let unquote = |part: &str| serde_json::from_str(part).unwrap_or_else(|_| part.to_owned());
     let mut parts = split(text, ';').map(unquote);
     let name = parts.next().filter(|name| !name.is_empty())?;
-    Some((name, parts.next()?))
+    let value = parts.next()?;
+    let kind = match parts.next().filter(|kind| !kind.is_empty()) {
+        Some(kind) => PropertyType::named(&kind)?,
+        None => PropertyType::String,
+    };
+    Some((name, kind.parse(&value)?))
 }
 
 /// Reads the headers of a put.
@@ -117,13 +129,17 @@ fn apply_header(
         (PRIORITY, _) => options.priority = Some(text.parse().map_err(|_| wrong("0 to 9"))?),
         (REPLY_TO, _) => descriptor.reply_to = Some(text.into()),
         (PROPERTY, _) => {
-            for property in split(text, ',') {
-                let (name, value) =
-                    parse_property(property).ok_or_else(|| wrong("name;value;type"))?;
-                descriptor.properties.insert(name, value);
-            }
+            let properties: Option<Vec<_>> = split(text, ',').map(parse_property).collect();
+            let wanted = "name;value;type, with a value of the type boolean, byte, short, integer, long, float, double, string, bytes or null";
+            descriptor.set_properties(properties.ok_or_else(|| wrong(wanted))?);
         }
         (KEY, _) => descriptor.key = Some(text.to_owned()),
+        (KEY_SEQUENCE, _) => descriptor
+            .extension
+            .set_key_sequence(text.parse().map_err(|_| wrong("a number"))?),
+        (SUBJECT, _) => descriptor.extension.set_subject(text),
+        (SENDER_ID, _) => descriptor.extension.set_sender_id(&parse_correl_id(text)),
+        (AMQP_BODY, "true") => descriptor.extension.set(Tag::AMQP_BODY, &[]),
         (DEDUP_ID, _) => options.dedup_id = Some(text.to_owned()),
         (DELAY, _) => options.delay_ms = Some(millis()?),
         _ if name.starts_with("ibm-mq-md-") || name.starts_with("keelmq-") => {
@@ -155,6 +171,19 @@ pub fn response_of(message: &Received, version: Version) -> Response {
         (PRIORITY, Some(message.priority().to_string())),
         (REPLY_TO, message.reply_to().map(ToString::to_string)),
         (KEY, message.key().map(str::to_owned)),
+        (
+            KEY_SEQUENCE,
+            message.key_sequence().map(|sequence| sequence.to_string()),
+        ),
+        (SUBJECT, message.subject().map(str::to_owned)),
+        (
+            SENDER_ID,
+            message.sender_id().map(|id| version.correl_id(&id)),
+        ),
+        (
+            AMQP_BODY,
+            message.has_amqp_body().then(|| "true".to_owned()),
+        ),
         (BACKOUT_COUNT, Some(message.backout_count().to_string())),
         (RETRY_COUNT, Some(message.retry_count().to_string())),
         (PROPERTY, properties_of(message)),
@@ -193,14 +222,18 @@ fn expiry_of(message: &Received) -> String {
 fn properties_of(message: &Received) -> Option<String> {
     let quoted = |text: &str| serde_json::Value::from(text).to_string();
     let mut properties = Vec::new();
-    for (name, value) in message.properties() {
+    for (name, value) in message.typed_properties().iter() {
         let needs_quotes = name.contains(|c: char| !c.is_alphanumeric() && !"._-".contains(c));
         let name = if needs_quotes {
             quoted(name)
         } else {
-            name.clone()
+            name.to_owned()
         };
-        properties.push(format!("{name};{};string", quoted(value)));
+        let text = match &value {
+            PropertyValue::String(text) => quoted(text),
+            other => other.to_string(),
+        };
+        properties.push(format!("{name};{text};{}", value.kind().name()));
     }
     (!properties.is_empty()).then(|| properties.join(","))
 }

@@ -41,7 +41,7 @@ pub async fn take(
     mut requester: Requester,
 ) -> Result<Response, Failure> {
     let asked = lease_length(selection.lease)?;
-    requester.open_queue(&queue).await?;
+    selection.open(&mut requester, &queue).await?;
     let Some(delivery) = requester
         .get(selection.selector()?, selection.wait())
         .await?

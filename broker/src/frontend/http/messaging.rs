@@ -31,6 +31,8 @@ type ObjectPath = Path<(Version, String, String)>;
 pub struct Selection {
     message_id: Option<String>,
     correlation_id: Option<String>,
+    /// In the syntax of JMS.
+    selector: Option<String>,
     /// In milliseconds.
     wait: Option<u64>,
     /// In milliseconds.
@@ -39,6 +41,13 @@ pub struct Selection {
 }
 
 impl Selection {
+    pub async fn open(&self, requester: &mut Requester, queue: &str) -> Result<(), Failure> {
+        match &self.selector {
+            Some(selector) => requester.open_selection(queue, selector).await,
+            None => requester.open_queue(queue).await,
+        }
+    }
+
     pub fn selector(&self) -> Result<Selector, Failure> {
         let message_id = self
             .message_id
@@ -108,7 +117,7 @@ pub async fn browse(
     mut requester: Requester,
 ) -> Result<Response, Failure> {
     requester.check_qmgr(&qmgr)?;
-    requester.open_queue(&queue).await?;
+    selection.open(&mut requester, &queue).await?;
     let mut response = StatusCode::NO_CONTENT.into_response();
     let show = |found: Browsed| response = headers::response_of(&found.message, version);
     requester
@@ -129,7 +138,7 @@ pub async fn get(
         ));
     }
     requester.check_qmgr(&qmgr)?;
-    requester.open_queue(&queue).await?;
+    selection.open(&mut requester, &queue).await?;
     let Some(delivery) = requester
         .get(selection.selector()?, selection.wait())
         .await?
@@ -148,7 +157,7 @@ pub async fn list(
     mut requester: Requester,
 ) -> Result<Json<Value>, Failure> {
     requester.check_qmgr(&qmgr)?;
-    requester.open_queue(&queue).await?;
+    selection.open(&mut requester, &queue).await?;
     let limit = selection.limit.unwrap_or(DEFAULT_LISTED).min(MAX_LISTED);
     let mut entries = Vec::new();
     let add = |Browsed { message, .. }| {

@@ -20,6 +20,7 @@ use crate::engine::{
     Browse, DisconnectReason, Event, OpenTarget, Operation, Purpose, Put, Reply, Settlement,
 };
 use crate::objects::HTTP_CHANNEL;
+use crate::selector::Expression;
 use crate::server::connection::{Closed, Connection};
 use crate::server::outbox::Item;
 use crate::server::port::Admitted;
@@ -103,6 +104,13 @@ impl Requester {
             last_stored: 0,
         };
         self.open(target).await
+    }
+
+    pub async fn open_selection(&mut self, name: &str, selector: &str) -> Result<(), Failure> {
+        let address = Address::from(name);
+        address.check()?;
+        let selector = Expression::parse(selector)?;
+        self.open(OpenTarget::Selection { address, selector }).await
     }
 
     pub async fn open_topic(&mut self, topic: &str) -> Result<(), Failure> {
@@ -218,6 +226,8 @@ impl Requester {
     ) -> Result<(), Failure> {
         let mut left = limit;
         let mut cursor = Some(0);
+        // Pages grow, because a selector can leave every message of one out.
+        let mut count = limit.min(MAX_BROWSE as usize) as u32;
         while left > 0
             && let Some(after) = cursor
         {
@@ -226,14 +236,16 @@ impl Requester {
                 handle: HANDLE,
                 selector: selector.clone(),
                 after,
-                count: left.min(MAX_BROWSE as usize) as u32,
+                count,
                 bodies,
             };
+            count = MAX_BROWSE.min(2 * count);
             self.submit(number, Operation::Browse(page)).await?;
             cursor = loop {
                 match self.answer(number).await? {
+                    Answer::Message(Purpose::Browse { .. }, _) if left == 0 => {}
                     Answer::Message(Purpose::Browse { standing, .. }, message) => {
-                        left = left.saturating_sub(1);
+                        left -= 1;
                         visit(Browsed { standing, message });
                     }
                     Answer::Reply(Reply::BrowseEnd { next }) => break next,

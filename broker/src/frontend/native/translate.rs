@@ -4,14 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use keelmq_protocol::{Address, Outbound, OutputFormat, Piece, Request, Response};
+use keelmq_protocol::{
+    Address, Extension, Outbound, OutputFormat, Piece, Request, Response, VERSION,
+};
 
 use crate::engine::{
-    Browse, Cancel, Chosen, Connected, Consume, Credit, Demand, Event, OpenTarget, Operation,
-    Outgoing, Purpose, Put, Reply, Resolution, Settlement,
+    Browse, Cancel, Chosen, Connected, Consume, Credit, Demand, Event, Flow, OpenTarget, Operation,
+    Outgoing, Purpose, Put, Reply, Resolution, Settlement, Subscribe,
 };
 use crate::frontend::encode::Encode;
 use crate::journal::Envelope;
+use crate::selector::Expression;
 
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(100);
 const LONGEST_HEARTBEAT: Duration = Duration::from_secs(300);
@@ -118,10 +121,33 @@ fn translate_request(request: Request, body: Body) -> Translated {
             new_only,
         } => Operation::Open {
             handle,
-            target: OpenTarget::Subscription {
-                filter,
-                durable,
-                new_only,
+            target: OpenTarget::Subscription(subscription(filter, durable, new_only)),
+        },
+        Request::OpenSelected {
+            handle,
+            address,
+            selector,
+        } => Operation::Open {
+            handle,
+            target: match Expression::parse(&selector) {
+                Ok(selector) => OpenTarget::Selection { address, selector },
+                Err(why) => OpenTarget::Invalid(why),
+            },
+        },
+        Request::SubscribeSelected {
+            handle,
+            filter,
+            durable,
+            new_only,
+            selector,
+        } => Operation::Open {
+            handle,
+            target: match Expression::parse(&selector) {
+                Ok(selector) => OpenTarget::Subscription(Subscribe {
+                    selector,
+                    ..subscription(filter, durable, new_only)
+                }),
+                Err(why) => OpenTarget::Invalid(why),
             },
         },
         Request::Close { handle } => Operation::Close { handle },
@@ -161,8 +187,7 @@ fn translate_request(request: Request, body: Body) -> Translated {
         } => Operation::Consume(Consume {
             handle,
             credit: Credit { messages, bytes },
-            paced,
-            pulls: false,
+            flow: Flow::Credit { paced },
             replaces: replaces.map(cancel),
         }),
         Request::Pull {
@@ -172,8 +197,7 @@ fn translate_request(request: Request, body: Body) -> Translated {
         } => Operation::Consume(Consume {
             handle,
             credit: Credit { messages: 0, bytes },
-            paced: false,
-            pulls: true,
+            flow: Flow::Demand,
             replaces: replaces.map(cancel),
         }),
         Request::Demand {
@@ -300,6 +324,16 @@ fn translate_request(request: Request, body: Body) -> Translated {
     Translated::Operation(operation)
 }
 
+fn subscription(filter: String, durable: Option<String>, new_only: bool) -> Subscribe {
+    Subscribe {
+        filter,
+        is_durable: durable.is_some(),
+        name: durable,
+        new_only,
+        ..Subscribe::default()
+    }
+}
+
 /// The interval that a client asked for, within the limits of the broker and of its channel.
 pub fn agree_heartbeat(asked: Duration, connected: &Connected) -> Duration {
     let channel_limit = connected.max_heartbeat.unwrap_or(LONGEST_HEARTBEAT);
@@ -365,7 +399,10 @@ impl Encode for Encoder {
     }
 
     fn push_message_start(&self, message: &Outgoing, envelope: Envelope, out: &mut Outbound) {
-        let (stamp, descriptor) = message.describe(envelope, &self.qmgr);
+        let (stamp, mut descriptor) = message.describe(envelope, &self.qmgr);
+        if self.version == VERSION {
+            descriptor.extension = Extension::default();
+        }
         let response = match message.purpose {
             Purpose::Delivery {
                 delivery,

@@ -1,10 +1,12 @@
 //! The configuration of topics and subscriptions.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::Address;
+use keelmq_protocol::{Address, Refusal};
 
 use super::fields::Fields;
+use crate::selector::Expression;
 
 /// Which subscribers must get a publication for it to succeed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -80,6 +82,11 @@ pub struct SubscriptionConfig {
     pub is_managed: bool,
     pub is_made_by_client: bool,
     pub user: String,
+    pub selector_text: String,
+    /// The first release stored a selector without parsing it, so a stored one can be wrong.
+    pub selector: Result<Option<Arc<Expression>>, Refusal>,
+    pub is_shared: bool,
+    pub excluded_client: Option<String>,
 }
 
 impl SubscriptionConfig {
@@ -95,6 +102,10 @@ impl SubscriptionConfig {
             is_managed: fields.is("DESTCLAS", "MANAGED"),
             is_made_by_client: fields.is("SUBTYPE", "API"),
             user: fields.string("SUBUSER"),
+            selector_text: fields.string("SELECTOR"),
+            selector: Expression::parse(&fields.string("SELECTOR")),
+            is_shared: fields.is("SHARED", "YES"),
+            excluded_client: fields.name("NOLOCAL"),
         }
     }
 }

@@ -7,7 +7,7 @@ use keelmq_storage::SegmentSize;
 use tokio_util::codec::Decoder as _;
 
 use super::{Profile, World};
-use crate::engine::{ConnectionId, Peer};
+use crate::engine::{ChannelInput, ConnectionId, Peer, Signal};
 use crate::frontend::channel::translate::translate;
 
 struct End {
@@ -155,27 +155,12 @@ impl World {
                         self.with_engine(side, |engine| engine.handle_channel(session, input));
                     }
                 }
-                (
-                    None,
-                    Piece::Whole {
-                        frame:
-                            ChannelFrame::Join {
-                                channel,
-                                qmgr,
-                                intent,
-                                ..
-                            },
-                        ..
-                    },
-                ) => {
+                (None, piece) => {
+                    let Some(ChannelInput::Signal(Signal::Join(join))) = translate(piece) else {
+                        panic!("a call begins with another frame than Join");
+                    };
                     let engine = &mut self.nodes[side].engine;
-                    match engine.answer_call(
-                        &channel,
-                        &qmgr,
-                        intent,
-                        "the sender".into(),
-                        Peer::default(),
-                    ) {
+                    match engine.answer_call(&join, "the sender".into(), Peer::default()) {
                         Ok(Some(session)) => end.session = Some(session),
                         answer => {
                             assert!(
@@ -186,7 +171,6 @@ impl World {
                         }
                     }
                 }
-                (None, other) => panic!("a call begins with {other:?}"),
             }
         }
     }

@@ -156,6 +156,16 @@ impl Node {
         }
     }
 
+    /// Runs one step of a scan for a selector. Returns whether one was wanted.
+    pub fn scan(&mut self) -> bool {
+        let reader = self.reader.clone();
+        match crate::scanner::step(self, &reader) {
+            Ok(has_scanned) => has_scanned,
+            Err(_) if self.has_failed => false,
+            Err(error) => panic!("a scan cannot read, because {error}"),
+        }
+    }
+
     /// Of the applications' queues.
     pub fn depth(&self) -> u64 {
         self.engine
@@ -253,7 +263,7 @@ impl Node {
             &native::translate::Encoder {
                 qmgr,
                 heartbeat: Duration::from_secs(5),
-                version: keelmq_protocol::PULL_VERSION,
+                version: keelmq_protocol::VERSION_2,
             }
         };
         let mut out = Outbound::default();
@@ -271,6 +281,9 @@ impl Node {
                         )
                     }
                 };
+                if !message.is_wanted(&envelope) {
+                    return Some(Bytes::new());
+                }
                 encoder.push_message(&message, envelope, body, &mut out);
                 for chunk in &message.chunks {
                     out.push_part(match chunk {

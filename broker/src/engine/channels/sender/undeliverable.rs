@@ -1,8 +1,8 @@
-//! What a sender does with a message that is too long for its channel, or that cannot be read.
+//! What a sender does with a message that its channel cannot carry, or that cannot be read.
 
 use std::collections::BTreeSet;
 
-use keelmq_protocol::{Feedback, Reason, Refusal, Terms};
+use keelmq_protocol::{Feedback, Reason, Refusal, Terms, VERSION};
 
 use crate::engine::channels::connection::End;
 use crate::engine::messaging::{reports, storing};
@@ -16,6 +16,11 @@ pub fn transit_of(store: &Store, slot: Slot) -> &Transit {
     }
 }
 
+pub fn can_carry(end: &End, slot: Slot, terms: Terms) -> bool {
+    end.store.state().body_length(slot) <= terms.max_length
+        && (end.connection.version > VERSION || !end.store.messages().extended.contains(slot))
+}
+
 /// Takes the message out of the channel's way. The error is why it stays.
 pub fn pass_over(
     end: &mut End,
@@ -27,7 +32,7 @@ pub fn pass_over(
     let passed = if unreadable.contains(&message) {
         set_aside(end, slot)
     } else {
-        turn_away_too_long(end, slot, terms)
+        turn_away(end, slot, terms)
     };
     if passed.is_ok() {
         unreadable.remove(&message);
@@ -54,7 +59,7 @@ fn keep_in_front(store: &mut Store, slot: Slot) {
     store.record(record, messages[slot].is_persistent());
 }
 
-fn turn_away_too_long(end: &mut End, slot: Slot, terms: Terms) -> Result<(), Refusal> {
+fn why_not_carried(end: &End, slot: Slot, terms: Terms) -> Refusal {
     let entry = &end.store.messages()[slot];
     let length = end.store.state().body_length(slot);
     let destination = &transit_of(end.store, slot).destination;
@@ -63,6 +68,13 @@ fn turn_away_too_long(end: &mut End, slot: Slot, terms: Terms) -> Result<(), Ref
         .partner
         .as_ref()
         .expect("the handshake is over");
+    if length <= terms.max_length {
+        let text = format!(
+            "Message {} has typed properties or other fields that {there} would lose, because it runs an older release. Upgrade {there}, and then replay the message.",
+            entry.message_id
+        );
+        return Refusal::new(Reason::FUNCTION_NOT_SUPPORTED, text);
+    }
     let text = format!(
         "Message {} has {length} bytes, and {} carries {}: its MAXMSGL or the queue manager's allows {} on {} and {} on {there}. \
          Raise them: `keelmq route {destination} --size {length}` prints the commands.",
@@ -73,7 +85,14 @@ fn turn_away_too_long(end: &mut End, slot: Slot, terms: Terms) -> Result<(), Ref
         end.store.qmgr().name,
         theirs.max_length,
     );
-    let why = Refusal::new(Reason::MSG_TOO_BIG_FOR_CHANNEL, text);
+    Refusal::new(Reason::MSG_TOO_BIG_FOR_CHANNEL, text)
+}
+
+fn turn_away(end: &mut End, slot: Slot, terms: Terms) -> Result<(), Refusal> {
+    let why = why_not_carried(end, slot, terms);
+    let entry = &end.store.messages()[slot];
+    let length = end.store.state().body_length(slot);
+    let destination = &transit_of(end.store, slot).destination;
     match end.place_dead_letter(&why, destination, length, entry.is_persistent()) {
         Ok(placement) => {
             storing::move_message(end.store, slot, placement, Counts::default());

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelmq_protocol::Stamp;
 use keelmq_protocol::encoding::encoded_length;
+use keelmq_protocol::{Extension, Stamp};
 use keelmq_storage::Position;
 
 use super::{BodyLocation, Entry, MessageStatus, Messages, Slot, State, Stored, UsageKind};
@@ -68,6 +68,7 @@ impl State {
         self.messages.set_counts(slot, state.counts);
         self.set_header(slot, state.header);
         self.index_envelope(slot, &envelope);
+        self.test_new_message(slot, &envelope);
         if let Stored::Memory(body) = stored {
             let content = Content { envelope, body };
             self.usage.memory += content.cost();
@@ -97,12 +98,15 @@ impl State {
                 .correl_ids
                 .insert(slot, Arc::new(correl_id.clone()));
         }
+        if !envelope.extension.is_empty() {
+            self.messages.extended.insert(slot);
+        }
         if let Some(key) = &envelope.key {
             self.messages.keys.insert(slot, key.as_str().into());
         }
         if let Some(Header::Retained(topic)) = self.messages.headers.get(&slot) {
             if is_persistent {
-                self.retained_bytes += OWN_FIELDS + encoded_length(envelope);
+                self.retained_bytes += OWN_FIELDS + envelope.logged_length();
             }
             self.retained.insert(
                 (Arc::clone(topic), self.messages[slot].id),
@@ -110,9 +114,14 @@ impl State {
             );
         }
         if envelope.reports.any() {
+            let mut extension = Extension::default();
+            if let Some(id) = envelope.extension.sender_id() {
+                extension.set_sender_id(&id);
+            }
             let request = Envelope {
                 properties: BTreeMap::new(),
                 content_type: None,
+                extension,
                 ..envelope.clone()
             };
             self.messages
@@ -159,7 +168,7 @@ impl State {
                 if let Some(envelope) = self.retained.remove(&(topic.clone(), id))
                     && self.messages[slot].is_persistent()
                 {
-                    self.retained_bytes -= OWN_FIELDS + encoded_length(&envelope);
+                    self.retained_bytes -= OWN_FIELDS + envelope.logged_length();
                 }
             }
             Some(Header::Trigger(queue)) => self.ended_triggers.push((*queue, id)),
@@ -247,6 +256,7 @@ impl State {
                 messages.expiry_times.remove(&slot);
             }
         });
+        self.note_new_place(slot);
     }
 
     /// Lets the messages for one remote queue share its name in memory.

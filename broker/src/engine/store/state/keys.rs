@@ -43,6 +43,26 @@ impl State {
         (found_queue == queue && found_key == key).then_some(*slot)
     }
 
+    /// The message just before this one in its key.
+    pub fn predecessor(&self, slot: Slot) -> Option<Slot> {
+        let turn = self.turn_of(slot)?;
+        let ((queue, key, _), found) = self.turns.range(..&turn).next_back()?;
+        (*queue == turn.0 && *key == turn.1).then_some(*found)
+    }
+
+    /// The same, if an open unit of work has got it.
+    pub fn taken_predecessor(&self, slot: Slot) -> Option<Slot> {
+        self.predecessor(slot)
+            .filter(|found| self.messages[*found].status == MessageStatus::Taken)
+    }
+
+    /// The message just behind this one in its key.
+    pub fn successor(&self, slot: Slot) -> Option<Slot> {
+        let turn = self.turn_of(slot)?;
+        let ((queue, key, _), found) = self.turns.range(&turn..).nth(1)?;
+        (*queue == turn.0 && *key == turn.1).then_some(*found)
+    }
+
     /// Whether a message of the queue may wait for the key of one that was cleared, and is not yet removed.
     pub fn may_be_blocked_by_cleared(&self, queue: QueueId) -> bool {
         // Only a dead letter can hold a key on another queue than its own.

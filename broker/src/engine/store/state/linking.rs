@@ -36,6 +36,11 @@ impl State {
             } else if self.messages.is_marked_expired(slot) {
                 MessageStatus::Expired
             } else if self.is_behind_its_key(slot) {
+                if self.queues[queue as usize].count(MessageStatus::Taken) > 0
+                    && self.taken_predecessor(slot).is_some()
+                {
+                    self.became_next_in_key.push(id);
+                }
                 MessageStatus::Blocked
             } else if let Some(due) = self.due_time(slot) {
                 self.delayed.insert((due, id));
@@ -45,7 +50,7 @@ impl State {
                 MessageStatus::Ready
             };
         }
-        self.work += 1;
+        self.work += 1 + self.messages.selections_of(slot).len() / 8;
         self.touch_key(queue);
         self.queues[queue as usize].link(slot, &self.messages);
     }

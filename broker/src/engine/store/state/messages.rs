@@ -9,7 +9,8 @@ use keelmq_protocol::{CorrelId, MessageId, Stamp};
 use keelmq_storage::Extent;
 
 use super::pages::Pages;
-use super::tables::{Bucket, SlotIndex, SlotMap};
+use super::selections::SelectionId;
+use super::tables::{Bucket, SlotIndex, SlotMap, SlotSet};
 use crate::ids::{LinkId, UnitId};
 use crate::journal::{
     Content, Counts, DeadLetterHeader, Envelope, Failure, Header, History, Id, QueuePosition,
@@ -46,6 +47,8 @@ pub enum MessageStatus {
 }
 
 impl MessageStatus {
+    pub const COUNT: usize = Self::Damaged as usize + 1;
+
     /// Whether it is on its queue for all to see, and nobody has it.
     pub fn is_queued(self) -> bool {
         matches!(
@@ -127,6 +130,12 @@ pub struct Messages {
     /// The envelopes of those that ask for reports, without their properties.
     pub report_requests: SlotMap<Box<Envelope>>,
     pub contents: SlotMap<Arc<Content>>,
+    /// How often clients have declined each since the start.
+    pub declines: SlotMap<u16>,
+    /// Those that have an extension block.
+    pub extended: SlotSet,
+    /// The selections that a message is known to match.
+    pub selections: SlotMap<Vec<SelectionId>>,
 }
 
 fn message_id_bucket(keyed: &RandomState, queue: u32, id: MessageId) -> Bucket {
@@ -157,6 +166,10 @@ impl Messages {
         } else {
             self.histories.insert(slot, counts.history);
         }
+    }
+
+    pub fn selections_of(&self, slot: Slot) -> &[SelectionId] {
+        self.selections.get(&slot).map_or(&[], Vec::as_slice)
     }
 
     pub fn failure(&self, slot: Slot) -> Option<Failure> {
@@ -268,6 +281,7 @@ impl Messages {
     pub fn change_queue(&mut self, slot: Slot, queue: u32) {
         self.unindex_message_id(slot);
         self[slot].queue = queue;
+        self.selections.remove(&slot);
         self.index_message_id(slot);
     }
 
@@ -285,6 +299,9 @@ impl Messages {
         self.histories.remove(&slot);
         self.unlogged_suspicions.remove(&slot);
         self.report_requests.remove(&slot);
+        self.extended.remove(slot);
+        self.declines.remove(&slot);
+        self.selections.remove(&slot);
         let content = self.contents.remove(&slot);
         (entry, content)
     }

@@ -8,6 +8,7 @@ use keelmq_protocol::{CorrelId, Depths, Selector};
 use keelmq_storage::Position;
 
 use super::order::Order;
+use super::selections::{Selection, SelectionId};
 use super::{MessageStatus, Messages, Slot};
 use crate::ids::QueueId;
 use crate::journal::QueuePosition;
@@ -95,6 +96,7 @@ pub struct Queue {
     damaged: Ordered,
     /// Uncommitted puts, which nobody sees.
     pending: BTreeSet<Slot>,
+    pub selections: BTreeMap<SelectionId, Selection>,
     pub depth: u64,
     /// Of its messages' bodies.
     pub bytes: u64,
@@ -104,7 +106,7 @@ pub struct Queue {
     pub often_retried: u64,
     /// Whether it is among the state's touched queues.
     pub is_touched: bool,
-    by_status: [u64; MessageStatus::Damaged as usize + 1],
+    by_status: [u64; MessageStatus::COUNT],
     ready_by_priority: [u64; 10],
     /// By the priority of their places: all messages, and those whose key's order depends on their places.
     by_priority: [u64; 10],
@@ -124,6 +126,7 @@ impl Queue {
             unavailable: Ordered::default(),
             damaged: Ordered::default(),
             pending: BTreeSet::new(),
+            selections: BTreeMap::new(),
             depth: 0,
             bytes: 0,
             departed: 0,
@@ -147,6 +150,7 @@ impl Queue {
             MessageStatus::Pending => _ = self.pending.insert(slot),
             _ => self.unavailable.insert(slot, messages),
         }
+        self.for_each_match(slot, messages, Selection::link);
         self.adjust_counts(slot, messages, 1);
     }
 
@@ -159,7 +163,21 @@ impl Queue {
             MessageStatus::Pending => _ = self.pending.remove(&slot),
             _ => self.unavailable.remove(slot, messages),
         }
+        self.for_each_match(slot, messages, Selection::unlink);
         self.adjust_counts(slot, messages, -1);
+    }
+
+    fn for_each_match(
+        &mut self,
+        slot: Slot,
+        messages: &Messages,
+        change: fn(&mut Selection, Slot, &Messages),
+    ) {
+        for id in messages.selections_of(slot) {
+            if let Some(selection) = self.selections.get_mut(id) {
+                change(selection, slot, messages);
+            }
+        }
     }
 
     fn adjust_counts(&mut self, slot: Slot, messages: &Messages, change: i64) {
@@ -212,15 +230,7 @@ impl Queue {
     }
 
     pub fn depths(&self) -> Depths {
-        Depths {
-            ready: self.count(MessageStatus::Ready),
-            held: self.count(MessageStatus::Held)
-                + self.count(MessageStatus::Taken)
-                + self.count(MessageStatus::Bound),
-            delayed: self.count(MessageStatus::Delayed),
-            blocked: self.count(MessageStatus::Blocked),
-            parked: self.count(MessageStatus::Parked) + self.count(MessageStatus::Expired),
-        }
+        depths_of(|status| self.count(status))
     }
 
     /// The first of each priority, among those that can be seen. The oldest is one of them.
@@ -312,6 +322,18 @@ impl Queue {
         found.sort_by_key(|slot| messages[*slot].place);
         found.truncate(count);
         found
+    }
+}
+
+pub fn depths_of(count: impl Fn(MessageStatus) -> u64) -> Depths {
+    Depths {
+        ready: count(MessageStatus::Ready),
+        held: count(MessageStatus::Held)
+            + count(MessageStatus::Taken)
+            + count(MessageStatus::Bound),
+        delayed: count(MessageStatus::Delayed),
+        blocked: count(MessageStatus::Blocked),
+        parked: count(MessageStatus::Parked) + count(MessageStatus::Expired),
     }
 }
 

@@ -92,6 +92,36 @@ impl<T> std::ops::Index<&Slot> for SlotMap<T> {
     }
 }
 
+/// One bit for each message.
+#[derive(Debug, Default)]
+pub struct SlotSet(Vec<u64>);
+
+impl SlotSet {
+    fn word_and_bit(slot: Slot) -> (usize, u64) {
+        ((slot.0 / u64::BITS) as usize, 1 << (slot.0 % u64::BITS))
+    }
+
+    pub fn contains(&self, slot: Slot) -> bool {
+        let (word, bit) = Self::word_and_bit(slot);
+        self.0.get(word).is_some_and(|word| word & bit != 0)
+    }
+
+    pub fn insert(&mut self, slot: Slot) {
+        let (word, bit) = Self::word_and_bit(slot);
+        if word >= self.0.len() {
+            self.0.resize(word + 1, 0);
+        }
+        self.0[word] |= bit;
+    }
+
+    pub fn remove(&mut self, slot: Slot) {
+        let (word, bit) = Self::word_and_bit(slot);
+        if let Some(word) = self.0.get_mut(word) {
+            *word &= !bit;
+        }
+    }
+}
+
 /// Where a key lies in a [`SlotIndex`].
 #[derive(Debug, Clone, Copy)]
 pub struct Bucket {

@@ -37,9 +37,12 @@ impl State {
         self.note_id(first_sequence + u64::from(puts));
         self.end_unit(unit, true, |state, slot| {
             match state.messages[slot].status {
-                MessageStatus::Pending => state.requeue(slot, end, |messages| {
-                    messages[slot].place = messages[slot].place.committed_at(first_sequence);
-                }),
+                MessageStatus::Pending => {
+                    state.requeue(slot, end, |messages| {
+                        messages[slot].place = messages[slot].place.committed_at(first_sequence);
+                    });
+                    state.note_committed(slot);
+                }
                 _ => state.remove(slot, end),
             }
         });

@@ -95,6 +95,17 @@ impl Scenario {
     }
 
     /// Opens a handle that counts in OPPROCS.
+    /// Opens a handle with a selector. Other calls then name it as they name a queue, by `name`.
+    pub fn select(&mut self, name: &str, queue: &str, selector: &str) -> Result<(), Refusal> {
+        let (handle, _) = self.open_by(|handle| Request::OpenSelected {
+            handle,
+            address: queue.into(),
+            selector: selector.to_owned(),
+        })?;
+        self.remember(name, handle);
+        Ok(())
+    }
+
     pub fn open_producer(&mut self, queue: &str) -> u32 {
         let opened = self.open_by(|handle| open_request(handle, queue, None, true));
         opened.unwrap().0

@@ -9,6 +9,7 @@ use keelmq_protocol::{
     Response, Selector, Stamp,
 };
 
+use crate::engine::{Consume, Credit, Flow, Operation};
 use crate::testing::scenario::{Client, Scenario};
 
 /// A message that a client has got.
@@ -125,6 +126,25 @@ impl Scenario {
 
     pub fn consume(&mut self, queue: &str, messages: u32) -> Result<Reader, Refusal> {
         self.consume_bytes(queue, messages, u64::MAX)
+    }
+
+    /// Starts a consumer as the AMQP front end does, with credit for 1,000 messages.
+    pub fn consume_by_window(&mut self, queue: &str) -> Reader {
+        let consume = Consume {
+            handle: self.handle(queue),
+            credit: Credit {
+                messages: 1000,
+                bytes: u64::MAX,
+            },
+            flow: Flow::Window,
+            replaces: None,
+        };
+        let number = self.submit(Operation::Consume(consume));
+        assert_eq!(self.response(number), Ok(Response::Done {}));
+        Reader {
+            client: self.client,
+            number,
+        }
     }
 
     /// Starts a consumer that states its demand, and wants nothing yet.

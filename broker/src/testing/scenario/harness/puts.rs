@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use keelmq_protocol::{
-    Descriptor, MessageId, Persistence, PutOptions, PutTarget, Refusal, Request, Response,
+    Descriptor, MessageId, Persistence, PropertyValue, PutOptions, PutTarget, Refusal, Request,
+    Response,
 };
 
 use crate::testing::scenario::Scenario;
@@ -84,6 +85,12 @@ impl Put {
 
     pub fn correl_id(mut self, id: &str) -> Self {
         self.descriptor.correl_id = Some(id.into());
+        self
+    }
+
+    pub fn property(mut self, name: &str, value: impl Into<PropertyValue>) -> Self {
+        self.descriptor
+            .set_properties([(name.to_owned(), value.into())]);
         self
     }
 
