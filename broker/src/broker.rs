@@ -199,6 +199,7 @@ impl Parts {
             keys: Arc::clone(&keys),
             commands: Arc::clone(&commands),
             routes: Arc::clone(&routes),
+            client_ids: Default::default(),
         });
         listener_objects.set_handler(serve_through(Arc::downgrade(&handshake)));
         Self {

@@ -2,6 +2,7 @@
 //! engine's events into what leaves. All of them reach the engine through [`crate::server::port`].
 
 pub mod admin;
+pub mod amqp;
 pub mod channel;
 pub mod encode;
 pub mod handshake;

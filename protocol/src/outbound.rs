@@ -43,6 +43,11 @@ impl Outbound {
         header.put_u64_le(number);
     }
 
+    /// Adds bytes of another protocol.
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        self.open.extend_from_slice(bytes);
+    }
+
     /// Adds the next part of a body.
     pub fn push_part(&mut self, part: Bytes) {
         if part.len() < COPY_BELOW {

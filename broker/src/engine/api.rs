@@ -338,6 +338,15 @@ pub struct Connected {
     pub max_heartbeat: Option<Duration>,
 }
 
+/// A subscription whose queue is open.
+#[derive(Debug)]
+pub struct Subscribed {
+    pub queue: String,
+    pub is_durable: bool,
+    pub filter: String,
+    pub selector: String,
+}
+
 /// The answer to a call. A get, a consumer and a browse also get [`Event::Message`].
 #[derive(Debug)]
 pub enum Reply {
@@ -350,6 +359,7 @@ pub enum Reply {
         name: String,
         owns_queue: bool,
     },
+    Subscribed(Box<Subscribed>),
     /// A consumer that pulls has started.
     Pulling {
         uptime: Duration,

@@ -1,5 +1,5 @@
-//! The start of a connection to a native port: TLS, and then the first frame, which tells a client from
-//! another broker. Until it is admitted, a peer gets one small frame and a few seconds.
+//! The start of a connection to a native port: TLS, and then the first frame, which tells a native
+//! client, an AMQP client and another broker apart. Until it is admitted, a peer gets one small frame and a few seconds.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::admin::commands::Commands;
+use super::amqp::{self, ClientIds};
 use super::channel::connection as channel;
 use super::channel::routes::Routes;
 use super::native::connection::{self as native, Hello};
@@ -35,6 +36,7 @@ pub struct Handshake {
     pub keys: Arc<KeyStore>,
     pub commands: Arc<Commands>,
     pub routes: Arc<Routes>,
+    pub client_ids: ClientIds,
 }
 
 impl Handshake {
@@ -101,6 +103,17 @@ impl Handshake {
         peer: RemotePeer,
         deadline: Instant,
     ) {
+        if self.speaks_amqp(&mut wire, deadline).await {
+            // Boxed, so that the task of a native connection stays small.
+            return Box::pin(amqp::connection::serve(
+                wire,
+                &self.port,
+                &self.client_ids,
+                peer,
+                deadline,
+            ))
+            .await;
+        }
         let (number, first) = match self.read_first_frame(&mut wire, deadline).await {
             Ok(Some(first)) => first,
             Ok(None) => return,
@@ -137,6 +150,23 @@ impl Handshake {
                     .await
             }
         }
+    }
+
+    /// Read as the length of a native frame, these four bytes would be far over the limit. If they do not come,
+    /// the native protocol deals with that.
+    async fn speaks_amqp<S: Socket>(&self, wire: &mut Wire<S>, deadline: Instant) -> bool {
+        const START: &[u8] = b"AMQP";
+        let reading = async {
+            while wire.input.bytes.len() < START.len()
+                && matches!(wire.reading.read_buf(wire.input.with_room()).await, Ok(1..))
+            {
+            }
+        };
+        self.port
+            .stop_token()
+            .run_until_cancelled(timeout_at(deadline, reading))
+            .await;
+        wire.input.bytes.starts_with(START)
     }
 
     /// Returns the frame with its number. `None` means that the peer has left, or the broker stops.
@@ -228,7 +258,7 @@ async fn refuse_broker<S: Socket>(wire: Wire<S>, refusal: Refusal) {
 
 fn wrong_protocol(why: impl std::fmt::Display) -> Refusal {
     let text = format!(
-        "This port speaks keelmq's own protocol, which begins with a Hello frame, and {why}."
+        "This port speaks AMQP 1.0 and keelmq's own protocol, which begins with a Hello frame, and {why}."
     );
     Refusal::new(Reason::PROTOCOL_ERROR, text)
 }

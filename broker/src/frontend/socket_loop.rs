@@ -10,17 +10,16 @@ use keelmq_protocol::{Heartbeat, Outbound, Refusal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::encode::Encode;
 use super::wire::{Socket, Wire};
 use crate::server::connection::{Closed, Connection};
-use crate::server::outbox::{Item, Outbox, Unreadable};
+use crate::server::outbox::{Outbox, Unreadable};
 
 /// The most frames that are submitted under one hold of the engine's lock.
 pub const MAX_BATCH: usize = 512;
 /// One write to the socket carries about this much.
-const WRITE_SIZE: usize = 512 << 10;
+pub const WRITE_SIZE: usize = 512 << 10;
 
-/// What differs between a client's connection and a channel's.
+/// What differs between the protocols.
 pub trait Protocol {
     /// A reason of the protocol's own to end the connection.
     type Exit;
@@ -28,13 +27,30 @@ pub trait Protocol {
     /// Whether a peer that takes no bytes for two heartbeats counts as dead.
     const PEER_MUST_READ: bool;
 
-    fn encoder(&self) -> &impl Encode;
-
     /// The interval between heartbeats, once the two ends have agreed on one.
     fn heartbeat(&self) -> Option<Duration>;
 
+    /// The interval at which the peer wants a frame, if that may differ from the heartbeat.
+    fn keepalive(&self) -> Option<Duration> {
+        None
+    }
+
+    fn push_heartbeat(&self, out: &mut Outbound);
+
     /// Whether so much is unsent that the peer is not to be read.
-    fn is_full(outbox: &Outbox) -> bool;
+    fn is_full(&self, outbox: &Outbox) -> bool;
+
+    /// Whether [`Self::receive`] has work although nothing has arrived.
+    fn has_operations(&self) -> bool {
+        false
+    }
+
+    /// Encodes about [`WRITE_SIZE`] bytes into `out`, which is empty. It stops early to wait for the disk.
+    fn fill(
+        &mut self,
+        connection: &mut Connection,
+        out: &mut Outbound,
+    ) -> Result<(), Box<Unreadable>>;
 
     /// Decodes and submits one batch. Returns whether more frames may be waiting in `input`.
     fn receive(
@@ -76,20 +92,24 @@ struct Liveness {
 impl Liveness {
     fn new(interval: Duration) -> Self {
         let input = Heartbeat::new(interval);
-        let mut ticks = tokio::time::interval(input.tick_interval());
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            ticks,
+            ticks: ticks_every(input.tick_interval()),
             input,
             output: Heartbeat::new(interval),
         }
     }
 }
 
-/// It never returns while there are no heartbeats.
-async fn next_tick(liveness: &mut Option<Liveness>) {
-    match liveness {
-        Some(liveness) => _ = liveness.ticks.tick().await,
+fn ticks_every(interval: Duration) -> Interval {
+    let mut ticks = tokio::time::interval(interval);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
+
+/// It never returns if there are no ticks.
+async fn next_tick(ticks: Option<&mut Interval>) {
+    match ticks {
+        Some(ticks) => _ = ticks.tick().await,
         None => std::future::pending().await,
     }
 }
@@ -114,6 +134,12 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
         }
     }
 
+    /// `first` is sent before anything else.
+    pub fn with_output(mut self, first: Outbound) -> Self {
+        self.outbound = first;
+        self
+    }
+
     pub async fn run(&mut self) -> End<P::Exit> {
         let Err(end) = self.run_until_error().await;
         end
@@ -124,6 +150,7 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
         let mut stopping = std::pin::pin!(stopping.cancelled());
         // The handshake may have read more than its own frame.
         let mut has_input = true;
+        let mut keepalive = self.protocol.keepalive().map(ticks_every);
         loop {
             self.connection.yield_if_busy().await;
             self.connection.collect_events();
@@ -134,12 +161,15 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
                 let skipped = self.protocol.skip_unreadable(*unreadable, &self.connection);
                 skipped.map_err(End::Protocol)?;
             }
-            let may_read = !self.connection.is_paused() && !P::is_full(self.connection.outbox());
+            has_input |= self.protocol.has_operations();
+            let may_read =
+                !self.connection.is_paused() && !self.protocol.is_full(self.connection.outbox());
             let has_output = self.outbound.has_remaining();
             tokio::select! {
                 biased;
                 () = &mut stopping => return Err(End::Stopping),
-                () = next_tick(&mut self.liveness) => self.check_liveness()?,
+                () = next_tick(self.liveness.as_mut().map(|liveness| &mut liveness.ticks)) => self.check_liveness()?,
+                () = next_tick(keepalive.as_mut()), if !has_output => self.protocol.push_heartbeat(&mut self.outbound),
                 written = self.wire.writing.write_buf(&mut self.outbound), if has_output => {
                     written.map_err(End::SocketFailed)?;
                     self.note_write();
@@ -188,7 +218,7 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
         };
         let outbox = self.connection.outbox();
         // The peer's heartbeats are not being read now. A full outbox is left to the check on its reading.
-        if self.connection.is_paused() || (P::PEER_MUST_READ && P::is_full(outbox)) {
+        if self.connection.is_paused() || (P::PEER_MUST_READ && self.protocol.is_full(outbox)) {
             liveness.input.received();
         }
         let is_idle = !self.outbound.has_remaining();
@@ -198,32 +228,17 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
         liveness.output.tick().map_err(End::NotReading)?;
         let is_due = liveness.input.tick().map_err(End::Silent)?;
         if is_due && is_idle && !outbox.is_inside_body() {
-            self.protocol.encoder().push_heartbeat(&mut self.outbound);
+            self.protocol.push_heartbeat(&mut self.outbound);
         }
         Ok(())
     }
 
-    /// Encodes the next write, once the last one has left. It stops early to wait for the disk.
+    /// Encodes the next write, once the last one has left.
     fn encode_more(&mut self) -> Result<(), Box<Unreadable>> {
         if self.outbound.has_remaining() {
             return Ok(());
         }
-        let encoder = self.protocol.encoder();
-        while self.outbound.remaining() < WRITE_SIZE {
-            match self.connection.next_item()? {
-                Some(Item::Event(event)) => encoder.push_event(event, &mut self.outbound),
-                Some(Item::Message {
-                    message,
-                    envelope,
-                    body,
-                }) => {
-                    encoder.push_message(&message, envelope, body, &mut self.outbound);
-                }
-                Some(Item::Part(part)) => self.outbound.push_part(part),
-                None => break,
-            }
-        }
-        Ok(())
+        self.protocol.fill(&mut self.connection, &mut self.outbound)
     }
 
     /// Sends all but new messages until `is_done`, for at most `patience`. Returns whether it got that far.

@@ -81,11 +81,8 @@ impl Authenticator {
         mut caller: Caller,
         login: Option<Login>,
     ) -> Result<Peer, Refusal> {
-        if let Some(login) = login
-            && let Some(policy) =
-                engine.with_engine(|engine| engine.password_policy(&caller, &login.user))
-        {
-            caller.login = Some(self.log_in(engine, &caller, login, policy).await?);
+        if let Some(login) = login {
+            caller.login = self.user_of(engine, &caller, login).await?;
         }
         if !caller.is_local_administrator()
             && let Some(user) = engine.with_engine(|engine| engine.user_of(&caller))
@@ -93,6 +90,19 @@ impl Authenticator {
             look_up_groups(engine, user).await;
         }
         engine.with_engine(|engine| engine.screen(&caller))
+    }
+
+    /// The user that a login proves. None if passwords are not checked.
+    pub async fn user_of(
+        &self,
+        engine: &SharedEngine,
+        caller: &Caller,
+        login: Login,
+    ) -> Result<Option<String>, Refusal> {
+        match engine.with_engine(|engine| engine.password_policy(caller, &login.user)) {
+            Some(policy) => self.log_in(engine, caller, login, policy).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Returns the user's name if the password is right. The cause of a refusal goes to the audit log.

@@ -58,6 +58,14 @@ impl SessionPort {
         })
     }
 
+    /// For a protocol that must answer a password before it knows the caller's channel. It admits nobody.
+    pub async fn check_password(&self, caller: &Caller, login: Login) -> Result<(), Refusal> {
+        self.authenticator
+            .user_of(&self.engine(), caller, login)
+            .await
+            .map(drop)
+    }
+
     /// Writes why somebody was kept out to the broker's log and the audit log.
     pub fn log_denial(&self, text: impl Display) {
         self.engine().with_engine(|engine| engine.deny(text));

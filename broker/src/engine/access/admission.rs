@@ -36,6 +36,8 @@ pub struct Caller {
     /// The name that another broker gives.
     pub qmgr: Option<String>,
     pub application: String,
+    /// The container id of an AMQP client.
+    pub client_id: Option<Arc<str>>,
 }
 
 impl Caller {
@@ -379,7 +381,7 @@ impl Access {
                 || self.is_administrator(store.catalog(), &user),
             is_unnamed_channel: !caller.is_client() && user.is_empty(),
             user,
-            client_id: None,
+            client_id: caller.client_id.clone(),
             application: caller.application.as_str().into(),
             address: caller.address,
             local_user: caller.owner.name().map(Arc::from),

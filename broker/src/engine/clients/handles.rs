@@ -7,7 +7,7 @@ use keelmq_protocol::{Address, Quoted, Reason, Refusal, Selector, check_name};
 
 use super::usage::Usage;
 use super::{Clients, Connection, Handle, Services};
-use crate::engine::api::{ConnectionId, Reply};
+use crate::engine::api::{ConnectionId, Reply, Subscribed};
 use crate::engine::dispatch::ReadHandle;
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{Durable, Store, Wanted, Write};
@@ -139,12 +139,27 @@ impl Connection {
         Ok(())
     }
 
-    pub(super) fn add_handle(&mut self, usage: &mut Usage, number: u32, opened: Opened) -> Reply {
+    pub(super) fn add_handle(
+        &mut self,
+        store: &Store,
+        usage: &mut Usage,
+        number: u32,
+        opened: Opened,
+    ) -> Reply {
         let Opened { handle, name } = opened;
         let owns_queue = handle.owns_queue;
+        let reply = match store.catalog()[handle.route.first()].as_subscription() {
+            Some(subscription) => Reply::Subscribed(Box::new(Subscribed {
+                queue: name,
+                is_durable: !owns_queue,
+                filter: subscription.filter.clone(),
+                selector: subscription.selector_text.clone(),
+            })),
+            None => Reply::Opened { name, owns_queue },
+        };
         usage.add_handle(self.id, number, &handle);
         self.handles.insert(number, Ok(handle));
-        Reply::Opened { name, owns_queue }
+        reply
     }
 
     /// For an open that gets no reply: each use of its handle then gives the cause.

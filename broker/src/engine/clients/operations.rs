@@ -473,7 +473,7 @@ impl Clients {
         if let (Err(why), 0) = (&opened, call.number) {
             connection.keep_refusal(store, number, why);
         }
-        let reply = connection.add_handle(usage, number, opened?);
+        let reply = connection.add_handle(store, usage, number, opened?);
         // From a subscription's reply on, no publication may be missed, even after a crash.
         Ok(Durable::after(
             if is_subscription {

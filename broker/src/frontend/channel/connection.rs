@@ -153,15 +153,23 @@ impl Protocol for Channel {
     /// A receiver stops reading for as long as its log has no room.
     const PEER_MUST_READ: bool = false;
 
-    fn encoder(&self) -> &impl Encode {
-        &self.encoder
+    fn push_heartbeat(&self, out: &mut Outbound) {
+        out.push_start(0, &ChannelFrame::Heartbeat {}, 0);
+    }
+
+    fn fill(
+        &mut self,
+        connection: &mut Connection,
+        out: &mut Outbound,
+    ) -> Result<(), Box<Unreadable>> {
+        self.encoder.fill(connection, out)
     }
 
     fn heartbeat(&self) -> Option<Duration> {
         self.heartbeat
     }
 
-    fn is_full(outbox: &Outbox) -> bool {
+    fn is_full(&self, outbox: &Outbox) -> bool {
         outbox.unsent_events() >= MAX_UNSENT_EVENTS
     }
 

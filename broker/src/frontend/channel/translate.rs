@@ -144,10 +144,6 @@ pub struct Encoder {
 }
 
 impl Encode for Encoder {
-    fn push_heartbeat(&self, out: &mut Outbound) {
-        out.push_start(0, &ChannelFrame::Heartbeat {}, 0);
-    }
-
     fn push_event(&self, event: Event, out: &mut Outbound) {
         if let Event::Signal(signal) = event {
             push_signal(*signal, out);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use keelmq_protocol::limits::MAX_SCRIPT;
 use keelmq_protocol::{
-    Continuity, Decoder, OutputFormat, Piece, Quoted, Reason, Refusal, Request, Response,
+    Continuity, Decoder, Outbound, OutputFormat, Piece, Quoted, Reason, Refusal, Request, Response,
 };
 use tokio_util::codec::Decoder as _;
 
@@ -154,15 +154,23 @@ impl Protocol for Client {
 
     const PEER_MUST_READ: bool = true;
 
-    fn encoder(&self) -> &impl Encode {
-        &self.encoder
+    fn push_heartbeat(&self, out: &mut Outbound) {
+        out.push_start(0, &Response::Heartbeat {}, 0);
+    }
+
+    fn fill(
+        &mut self,
+        connection: &mut Connection,
+        out: &mut Outbound,
+    ) -> Result<(), Box<Unreadable>> {
+        self.encoder.fill(connection, out)
     }
 
     fn heartbeat(&self) -> Option<Duration> {
         Some(self.encoder.heartbeat)
     }
 
-    fn is_full(outbox: &Outbox) -> bool {
+    fn is_full(&self, outbox: &Outbox) -> bool {
         outbox.unsent_weight() > MAX_UNSENT_WEIGHT
     }
 

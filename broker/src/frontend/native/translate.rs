@@ -370,6 +370,10 @@ impl Encoder {
             Reply::Refused(refusal) => Response::Refused { refusal },
             Reply::Duplicate(original) => Response::Duplicate { original },
             Reply::Opened { name, owns_queue } => Response::Opened { name, owns_queue },
+            Reply::Subscribed(subscribed) => Response::Opened {
+                name: subscribed.queue,
+                owns_queue: !subscribed.is_durable,
+            },
             Reply::Pulling { uptime } => Response::Pulling {
                 uptime_us: uptime.as_micros() as u64,
             },
@@ -388,10 +392,6 @@ impl Encoder {
 }
 
 impl Encode for Encoder {
-    fn push_heartbeat(&self, out: &mut Outbound) {
-        out.push_start(0, &Response::Heartbeat {}, 0);
-    }
-
     fn push_event(&self, event: Event, out: &mut Outbound) {
         if let Event::Reply { number, reply } = event {
             self.push_reply(number, reply, out);

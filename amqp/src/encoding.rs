@@ -1,0 +1,204 @@
+//! The one place that calls the AMQP codec, and the checks that must come first.
+//!
+//! The decoder recurses, and trusts the counts that it reads: a few kilobytes of nested lists would overflow
+//! its stack, and six bytes could make it reserve 256 MiB. So every value is first walked without recursion.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::types::definitions::AmqpError;
+use crate::{Error, error};
+
+const MAX_DEPTH: usize = 32;
+/// The most values inside one value. An array of nulls takes no bytes, so its size is no bound.
+const MAX_VALUES: usize = 16_384;
+
+pub(crate) const DESCRIBED: u8 = 0x00;
+pub(crate) const NULL: u8 = 0x40;
+
+pub(crate) fn malformed(what: impl std::fmt::Display) -> Error {
+    error(
+        AmqpError::DecodeError,
+        format!("The input is not valid AMQP: {what}."),
+    )
+}
+
+pub(crate) fn cut_short() -> Error {
+    malformed("a value ends too early")
+}
+
+/// Reads the number of `width` bytes at the start.
+fn number(bytes: &[u8], width: usize) -> Result<usize, Error> {
+    let digits = bytes.get(..width).ok_or_else(cut_short)?;
+    Ok(digits
+        .iter()
+        .fold(0, |sum, byte| sum << 8 | usize::from(*byte)))
+}
+
+/// For the value that follows a format code: the width of its size field, and the bytes after that field.
+pub(crate) fn size_of_value(code: u8, bytes: &[u8]) -> Result<(usize, usize), Error> {
+    let width = match code >> 4 {
+        0x4 => return Ok((0, 0)),
+        fixed @ 0x5..=0x9 => return Ok((0, 1 << (fixed - 0x5))),
+        0xa | 0xc | 0xe => 1,
+        0xb | 0xd | 0xf => 4,
+        _ => return Err(malformed(format_args!("{code:#04x} is no format code"))),
+    };
+    Ok((width, number(bytes, width)?))
+}
+
+/// The length of a descriptor, which is a number or a symbol.
+pub(crate) fn length_of_descriptor(bytes: &[u8]) -> Result<usize, Error> {
+    let (&code, rest) = bytes.split_first().ok_or_else(cut_short)?;
+    if !matches!(code, 0x44 | 0x53 | 0x80 | 0xa3 | 0xb3) {
+        return Err(malformed("a descriptor is neither a number nor a symbol"));
+    }
+    let (width, size) = size_of_value(code, rest)?;
+    if width + size > rest.len() {
+        return Err(cut_short());
+    }
+    Ok(1 + width + size)
+}
+
+/// A list, a map or an array that the walk is inside.
+#[derive(Clone, Copy, Default)]
+struct Level {
+    end: usize,
+    values_left: usize,
+    /// The format code that all values of an array share.
+    shared_code: Option<u8>,
+    /// How many descriptors lead up to it, and to the levels around it.
+    descriptors: usize,
+}
+
+/// Skips any descriptors, and returns the format code with the number of descriptors.
+fn constructor(bytes: &[u8], offset: &mut usize) -> Result<(u8, usize), Error> {
+    for descriptors in 0..MAX_DEPTH {
+        let code = *bytes.get(*offset).ok_or_else(cut_short)?;
+        *offset += 1;
+        if code != DESCRIBED {
+            return Ok((code, descriptors));
+        }
+        *offset += length_of_descriptor(&bytes[*offset..])?;
+    }
+    Err(too_deep())
+}
+
+fn too_deep() -> Error {
+    malformed(format_args!("values are nested more than {MAX_DEPTH} deep"))
+}
+
+/// Returns the length of the first value, if its sizes, counts and depth are sound.
+pub(crate) fn check(bytes: &[u8]) -> Result<usize, Error> {
+    let mut levels = [Level::default(); MAX_DEPTH + 1];
+    levels[0] = Level {
+        end: bytes.len(),
+        values_left: 1,
+        ..Level::default()
+    };
+    let mut depth = 0;
+    let mut offset = 0;
+    let mut values = 0;
+    loop {
+        let level = &mut levels[depth];
+        if level.values_left == 0 {
+            if depth == 0 {
+                return Ok(offset);
+            } else if offset != level.end {
+                return Err(malformed(
+                    "the size of a list, map or array does not fit its contents",
+                ));
+            }
+            depth -= 1;
+            continue;
+        }
+        level.values_left -= 1;
+        let inside = &bytes[..level.end];
+        let (code, descriptors) = match level.shared_code {
+            Some(code) => (code, 0),
+            None => constructor(inside, &mut offset)?,
+        };
+        let (width, size) = size_of_value(code, &inside[offset..])?;
+        offset += width;
+        let inside = inside.get(..offset + size).ok_or_else(cut_short)?;
+        if code < 0xc0 {
+            offset += size;
+            continue;
+        }
+        let mut inner = Level {
+            end: inside.len(),
+            values_left: number(&inside[offset..], width)?,
+            shared_code: None,
+            descriptors: level.descriptors + descriptors,
+        };
+        offset += width;
+        if code >= 0xe0 && offset < inner.end {
+            let (shared, descriptors) = constructor(inside, &mut offset)?;
+            inner.shared_code = Some(shared);
+            inner.descriptors += descriptors;
+        } else if matches!(code, 0xc1 | 0xd1) && inner.values_left % 2 == 1 {
+            return Err(malformed("a map has a key without a value"));
+        }
+        values += inner.values_left;
+        if values > MAX_VALUES {
+            return Err(malformed(format_args!(
+                "it holds more than {MAX_VALUES} values"
+            )));
+        }
+        depth += 1;
+        if depth + inner.descriptors > MAX_DEPTH {
+            return Err(too_deep());
+        }
+        levels[depth] = inner;
+    }
+}
+
+/// Reads the first value, and returns it with its length.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), Error> {
+    let length = check(bytes)?;
+    let value = serde_amqp::from_slice(&bytes[..length]).map_err(|why| {
+        // The decoder's text can quote the input.
+        let text = why.to_string();
+        malformed(keelmq_protocol::one_line(&text))
+    })?;
+    Ok((value, length))
+}
+
+/// Appends a value to `out`.
+pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
+    let mut serializer = serde_amqp::ser::Serializer::new(out);
+    value
+        .serialize(&mut serializer)
+        .expect("the broker's own values encode");
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_amqp::Value;
+
+    use super::*;
+
+    fn refusal(bytes: &[u8]) -> String {
+        decode::<Value>(bytes).unwrap_err().description.unwrap()
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_without_recursion() {
+        let mut lists = vec![NULL];
+        for _ in 0..2000 {
+            let size = (lists.len() as u32 + 4).to_be_bytes();
+            lists = [&[0xd0], &size[..], &[0, 0, 0, 1], &lists].concat();
+        }
+        assert!(refusal(&lists).contains("nested"));
+        assert!(refusal(&[DESCRIBED, 0x44].repeat(5000)).contains("nested"));
+    }
+
+    #[test]
+    fn false_sizes_and_counts_are_refused_before_memory_is_reserved() {
+        assert!(refusal(&[0xb0, 0x10, 0, 0, 0, 1]).contains("too early"));
+        assert!(refusal(&[0xf0, 0, 0, 0, 5, 0xff, 0xff, 0xff, 0xff, NULL]).contains("more than"));
+        assert!(refusal(&[0xc0, 0]).contains("too early"));
+        assert!(refusal(&[0xc1, 2, 1, NULL]).contains("without a value"));
+        assert!(refusal(&[0xc0, 3, 1, NULL, NULL]).contains("does not fit"));
+    }
+}
