@@ -124,6 +124,12 @@ pub fn starts_with_body(bytes: &[u8]) -> bool {
     Section::at(bytes).is_ok_and(|section| section.kind.is_body())
 }
 
+/// Whether an encoded body is one map, as that of a JMS `MapMessage` is.
+pub fn is_map(bytes: &[u8]) -> bool {
+    Section::at(bytes)
+        .is_ok_and(|section| section.kind == Kind::Value && matches!(section.code, 0xc1 | 0xd1))
+}
+
 /// The sections before the body.
 #[derive(Debug, Default)]
 #[allow(missing_docs, reason = "each is named after its section")]
@@ -228,6 +234,7 @@ pub struct Reader {
     taken: usize,
     head: BytesMut,
     prefix: BytesMut,
+    footer: BytesMut,
     /// The length that the prefix declares. None if the body is whole sections.
     declared: Option<usize>,
 }
@@ -246,8 +253,21 @@ pub struct Rest {
 impl Reader {
     /// `buffer` must hold the whole message, or much more than the sections before its body.
     pub fn begin(mut buffer: BytesMut) -> Result<(Self, Head), Error> {
+        if buffer.is_empty() {
+            // Proton sends such a transfer after a reconnect, for each message that had no outcome.
+            return Err(malformed("a message has no bytes"));
+        }
         let (mut head, kept) = read_head(&buffer)?;
         let kept = buffer.split_to(kept.end).split_off(kept.start);
+        // rhea writes the footer before the body.
+        let footer = match Section::at(&buffer) {
+            Ok(section)
+                if section.kind == Kind::Footer && section.length <= buffer.len().min(MAX_HEAD) =>
+            {
+                buffer.split_to(section.length)
+            }
+            _ => BytesMut::new(),
+        };
         let first = if buffer.is_empty() {
             None
         } else {
@@ -264,7 +284,8 @@ impl Reader {
                     (0, None)
                 }
             }
-            _ => (0, Some(0)),
+            Some(_) => return Err(malformed("a message's sections are out of order")),
+            None => (0, Some(0)),
         };
         let prefix = buffer.split_to(prefix);
         Ok((
@@ -273,6 +294,7 @@ impl Reader {
                 taken: 0,
                 head: kept,
                 prefix,
+                footer,
                 declared,
             },
             head,
@@ -299,7 +321,6 @@ impl Reader {
 
     /// Call this once the whole message has arrived.
     pub fn finish(mut self) -> Result<Rest, Error> {
-        let mut footer = BytesMut::new();
         let mut is_encoded = true;
         if let Some(declared) = self.declared {
             let surplus = (self.taken + self.buffer.len())
@@ -308,7 +329,9 @@ impl Reader {
             let end = self.buffer.len().checked_sub(surplus);
             if let Some(end) = end.filter(|end| surplus == 0 || is_one_footer(&self.buffer[*end..]))
             {
-                footer = self.buffer.split_off(end);
+                if surplus > 0 {
+                    self.footer = self.buffer.split_off(end);
+                }
                 is_encoded = false;
             } else if let Some(end) = end {
                 check_body_sections(&self.buffer[end..])?;
@@ -319,7 +342,7 @@ impl Reader {
         let wrapping = Wrapping {
             head: &self.head,
             prefix: &self.prefix,
-            footer: &footer,
+            footer: &self.footer,
         };
         Ok(Rest {
             wrapping: wrapping.to_stored(),

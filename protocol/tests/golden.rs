@@ -481,3 +481,38 @@ fn channel_frames_keep_their_bytes() {
     ];
     check(frames, include_str!("golden/channel_frames.txt"));
 }
+
+#[test]
+fn what_version_2_adds_keeps_its_bytes() {
+    let mut extended = Descriptor::default();
+    extended.set_properties([("n".to_owned(), 5.into())]);
+    extended.extension.set_sender_id(&"i".into());
+    extended.extension.set_subject("s");
+    extended.extension.set_key_sequence(2);
+    extended.extension.set_creation_time(3);
+    let requests = vec![
+        Request::Put {
+            target: PutTarget::Address("Q".into()),
+            unit: None,
+            options: PutOptions::default(),
+            descriptor: extended.into(),
+        },
+        Request::OpenSelected {
+            handle: 1,
+            address: "Q".into(),
+            selector: "a".into(),
+        },
+        Request::SubscribeSelected {
+            handle: 1,
+            filter: "t".into(),
+            durable: Some("d".into()),
+            new_only: true,
+            selector: "a".into(),
+        },
+    ];
+    check(requests, include_str!("golden/version_2.txt"));
+    check(
+        vec![ChannelFrame::Version { version: 2 }],
+        include_str!("golden/channel_version.txt"),
+    );
+}

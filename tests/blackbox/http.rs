@@ -153,7 +153,7 @@ async fn ibms_calls_put_browse_list_get_and_publish_and_what_they_confirm_surviv
             &id,
             "7",
             "REPLIES@QM2",
-            r#"n;"5";string,shop;"a;b, \"c\"";string"#
+            r#"n;5;integer,shop;"a;b, \"c\"";string"#
         ]
     );
     assert!(

@@ -7,6 +7,7 @@
 //! thread, and the broker waits for two seconds unless another thread closes the client's end.
 
 mod admission;
+mod amqp;
 mod bad_input;
 mod certificates;
 mod channel_faults;
@@ -39,6 +40,7 @@ mod resources;
 mod rights;
 mod routing;
 mod scripts;
+mod selectors;
 mod service;
 mod session_port;
 mod space;

@@ -2,6 +2,7 @@
 
 use keelmq_client::Reason;
 
+use crate::amqp::Amqp;
 use crate::pairs::*;
 use crate::support::*;
 
@@ -43,6 +44,20 @@ async fn each_refusal_logs_the_command_that_lets_it_through() {
         ("subscribe t/# --all", "T", "SUB"),
         ("subscribe t/x --durable d --all", "T", "SUB"),
         ("replay DEAD --to Q", "Q", "PUT"),
+        ("amqp send Q", "Q", "PUT"),
+        ("amqp send A", "A", "PUT"),
+        ("amqp send R", "R", "PUT"),
+        ("amqp send queue://FAR/Q", "FAR", "PUT"),
+        ("amqp send topic://t/x", "T", "PUB"),
+        ("amqp relay Q", "Q", "PUT"),
+        ("amqp relay topic://t/x", "T", "PUB"),
+        ("amqp temporary Q", "SYSTEM.JMS.TEMPQ.MODEL", "PUT"),
+        ("amqp receive Q", "Q", "GET"),
+        ("amqp browse Q", "Q", "BROWSE"),
+        ("amqp receive topic://t/#", "T", "SUB"),
+        ("amqp durable topic://t/x", "T", "SUB"),
+        ("get Q --selector TRUE", "Q", "GET"),
+        ("browse Q --selector TRUE", "Q", "BROWSE"),
         ("mqsc -e DISPLAY\tQL(Q)", "Q", "DSP"),
         ("mqsc -e DEFINE\tQL(NEW)", "NEW", "CRT"),
         ("mqsc -e ALTER\tQL(NEW)\tMAXDEPTH(1)", "NEW", "CHG"),
@@ -73,7 +88,18 @@ async fn each_refusal_logs_the_command_that_lets_it_through() {
             "--password-file",
             password.to_str().unwrap(),
         ];
-        let attempt = || {
+        let attempt = async || {
+            if let Some(operation) = operation.strip_prefix("amqp ") {
+                let amqp = Amqp::connect(&broker, ("ann", PASSWORD).into())
+                    .await
+                    .unwrap();
+                let err = amqp.attempt(operation).await.err().unwrap_or_default();
+                return Run {
+                    status: (!err.is_empty()).into(),
+                    out: String::new(),
+                    err,
+                };
+            }
             keelmq(
                 &broker,
                 &login
@@ -83,7 +109,7 @@ async fn each_refusal_logs_the_command_that_lets_it_through() {
                 "x",
             )
         };
-        let Run { status, out, err } = attempt();
+        let Run { status, out, err } = attempt().await;
         assert!(
             status != 0 && (out.contains("2035") || err.contains("2035")),
             "{operation}: {out}{err}"
@@ -95,7 +121,7 @@ async fn each_refusal_logs_the_command_that_lets_it_through() {
                 "{operation}: {line}"
             );
             assert_eq!(command(&admin, remedy).await["ok"], true, "{remedy}");
-            assert_eq!(attempt().status, 0, "{operation} after {remedy}");
+            assert_eq!(attempt().await.status, 0, "{operation} after {remedy}");
             command(&admin, &remedy.replace("AUTHADD", "AUTHRMV")).await;
         } else {
             assert!(

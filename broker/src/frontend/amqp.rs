@@ -4,7 +4,7 @@
 mod address;
 pub mod bridge;
 mod browsers;
-mod calls;
+pub mod calls;
 mod client_ids;
 pub mod connection;
 mod consumers;

@@ -247,13 +247,15 @@ fn records_keep_their_bytes() {
     let marked = records
         .into_iter()
         .zip(marks.into_iter().chain(std::iter::repeat(Mark::Plain)));
-    for (record, mark) in marked.chain([(
-        Record::Chunk {
-            body: Id(5),
-            index: 1,
-        },
-        Mark::Damaged,
-    )]) {
+    let damaged = Record::Chunk {
+        body: Id(5),
+        index: 1,
+    };
+    let mut extended = put(Standing::Queued, "c".into(), None);
+    if let Record::Message { envelope, .. } = &mut extended {
+        envelope.extension.set_subject("s");
+    }
+    for (record, mark) in marked.chain([(damaged, Mark::Damaged), (extended, Mark::Plain)]) {
         let record = Entry { record, mark };
         let mut bytes = bytes::BytesMut::new();
         record.encode(&mut bytes);

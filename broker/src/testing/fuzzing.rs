@@ -1,20 +1,25 @@
-//! What any bytes must not break. `cargo fuzz` and the seeded tests below run the same three functions.
+//! What any bytes must not break. `cargo fuzz` and the seeded tests below run the same functions.
 
 use std::sync::{Arc, LazyLock};
 
 use bytes::{Buf, Bytes, BytesMut};
 use keelmq_protocol::{
-    ChannelFrame, Continuity, Decoder, Frame, Outbound, OutputFormat, Piece, PutTarget, Request,
-    Response, SessionId, Ticket,
+    ChannelFrame, Continuity, Decoder, Descriptor, Frame, MessageId, Outbound, OutputFormat, Piece,
+    PutTarget, Reason, Request, Response, SessionId, Ticket,
 };
 use keelmq_storage::disk::{Disk, FakeDisk};
-use keelmq_storage::{Log, NewLog, SegmentSize};
+use keelmq_storage::{Log, NewLog, Position, Reader, SegmentSize};
 use tokio_util::codec::Decoder as _;
 
-use crate::engine::{ConnectionId, DisconnectReason, Engine, Peer, Promotion, Replica};
-use crate::journal::{Entry, Record};
-use crate::mqsc;
-use crate::testing::frames::submit;
+use crate::compactor::Host;
+use crate::engine::{
+    Call, ConnectionId, DisconnectReason, Engine, Lender, Logged, Now, Peer, Promotion, Replica,
+};
+use crate::frontend::amqp::bridge::{Bridge, Settings};
+use crate::journal::{Entry, Envelope, Record};
+use crate::selector::{Expression, Subject};
+use crate::testing::frames::{items_of, submit};
+use crate::{fetch, mqsc, scanner};
 
 const NEW: NewLog = NewLog {
     segment_size: SegmentSize::MIN,
@@ -22,8 +27,9 @@ const NEW: NewLog = NewLog {
     secret: 9,
 };
 
-fn engine(disk: &FakeDisk) -> (Engine, keelmq_storage::Writer, ConnectionId) {
+fn engine(disk: &FakeDisk) -> (Engine, keelmq_storage::Writer, Reader, ConnectionId) {
     let Log {
+        reader,
         tail,
         writer,
         identity,
@@ -47,7 +53,7 @@ fn engine(disk: &FakeDisk) -> (Engine, keelmq_storage::Writer, ConnectionId) {
     let (connection, _) = engine
         .connect(peer, ticket, None, &Continuity::Begin, 0)
         .unwrap();
-    (engine, writer, connection)
+    (engine, writer, reader, connection)
 }
 
 fn run_script(engine: &mut Engine, script: &str) {
@@ -69,7 +75,7 @@ fn run_script(engine: &mut Engine, script: &str) {
 /// Every statement gives a report, and whatever it logs can be replayed.
 pub fn mqsc(bytes: &[u8]) {
     let (disk, script) = (FakeDisk::default(), String::from_utf8_lossy(bytes));
-    let (mut engine, writer, _) = engine(&disk);
+    let (mut engine, writer, _, _) = engine(&disk);
     mqsc::completions(&script, &[]);
     run_script(&mut engine, &script);
     check_replay(engine, writer, &disk);
@@ -84,13 +90,117 @@ pub fn wire(bytes: &[u8]) {
         return;
     }
     let disk = FakeDisk::default();
-    let (mut engine, writer, connection) = engine(&disk);
+    let (mut engine, writer, _, connection) = engine(&disk);
     _ = requests
         .into_iter()
         .try_for_each(|piece| submit(&mut engine, connection, piece));
     engine.tick();
     engine.disconnect(connection, DisconnectReason::ClientLeft);
     check_replay(engine, writer, &disk);
+}
+
+/// No frames that follow an AMQP client's open frame upset the decoder, the bridge, the engine or its log.
+pub fn amqp(bytes: &[u8]) {
+    let disk = FakeDisk::default();
+    let (engine, writer, reader, connection) = engine(&disk);
+    let mut broker = Unthreaded { engine, writer };
+    let mut bridge = Bridge::new(Settings {
+        qmgr: "QM".into(),
+        user: "".into(),
+        client_id: "fuzzer".into(),
+        session: SessionId([1; 16]),
+        max_frame: 512,
+        piece_length: 256,
+        is_qpid_jms: false,
+    });
+    // One frame arrives at a time, because a client waits for the broker's answers.
+    let mut rest = bytes;
+    while let Some(size) = rest.first_chunk().copied().map(u32::from_be_bytes)
+        && let Some((frame, after)) = rest.split_at_checked(size.max(8) as usize)
+        && bridge.read(&mut frame.into()).is_ok()
+    {
+        rest = after;
+        broker.serve(&mut bridge, connection, &reader);
+    }
+    broker
+        .engine
+        .disconnect(connection, DisconnectReason::ClientLeft);
+    check_replay(broker.engine, broker.writer, &disk);
+}
+
+struct Unthreaded {
+    engine: Engine,
+    writer: keelmq_storage::Writer,
+}
+
+impl Lender for Unthreaded {
+    fn with_engine<T>(&mut self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        self.engine.set_time(Now::default());
+        let result = work(&mut self.engine);
+        self.engine.follow_up();
+        result
+    }
+}
+
+impl Host for Unthreaded {
+    fn wait_for(&mut self, _: Position) -> bool {
+        while let Some(frame) = self.engine.take_frame() {
+            self.engine.synced(self.writer.write(frame).unwrap());
+        }
+        true
+    }
+}
+
+impl Unthreaded {
+    /// Runs until neither the bridge nor the engine has more for the other.
+    fn serve(&mut self, bridge: &mut Bridge, connection: ConnectionId, reader: &Reader) {
+        loop {
+            for (number, operation) in bridge.context.calls.batch.drain(..) {
+                self.with_engine(|engine| engine.submit(Call { connection, number }, operation))
+                    .unwrap();
+            }
+            while scanner::step(self, reader).unwrap() {}
+            self.wait_for(Position::default());
+            for (_, event) in self.engine.events().collect::<Vec<_>>() {
+                let read = |logged: &Logged| {
+                    fetch::read(self, reader, std::slice::from_ref(logged))
+                        .remove(0)
+                        .ok()
+                };
+                for item in items_of(event, read).unwrap() {
+                    bridge.handle_item(item);
+                }
+            }
+            bridge
+                .context
+                .endpoint
+                .swap_output(&mut Outbound::default());
+            if bridge.context.calls.batch.is_empty() || bridge.context.endpoint.is_blocked() {
+                return;
+            }
+        }
+    }
+}
+
+/// Any text is refused as a selector, or can be tested against a message.
+pub fn selector(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let mut descriptor = Descriptor::default();
+    let values = [
+        ("i", 7.into()),
+        ("l", i64::MIN.into()),
+        ("d", f64::NAN.into()),
+        ("s", "a_é%".into()),
+    ];
+    descriptor.set_properties(values.map(|(name, value)| (name.to_owned(), value)));
+    let envelope = Envelope::new(0, "".into(), descriptor);
+    match Expression::parse(&text) {
+        Ok(None) => assert!(text.trim().is_empty()),
+        Ok(Some(expression)) => {
+            _ = expression.selects(&Subject::new(&envelope, MessageId([0; 24]), 0, true))
+        }
+        Err(refusal) => assert_eq!(refusal.reason, Reason::SELECTOR_SYNTAX_ERROR),
+    }
 }
 
 fn pieces<F: Frame + PartialEq + std::fmt::Debug>(bytes: &[u8]) -> Vec<Piece<F>> {
@@ -146,7 +256,7 @@ fn body(number: u8) -> Bytes {
 /// Two segments, with each message in a frame of its own.
 static SOUND: LazyLock<FakeDisk> = LazyLock::new(|| {
     let disk = FakeDisk::default();
-    let (mut engine, mut writer, connection) = engine(&disk);
+    let (mut engine, mut writer, _, connection) = engine(&disk);
     for number in 1..=MESSAGES {
         let frame = Request::Put {
             target: PutTarget::Address("Q".into()),
@@ -260,6 +370,16 @@ mod tests {
     #[test]
     fn no_frames_upset_the_codec_or_the_engine() {
         shake("wire", wire);
+    }
+
+    #[test]
+    fn no_amqp_frames_upset_the_decoder_or_the_engine() {
+        shake("amqp", amqp);
+    }
+
+    #[test]
+    fn no_text_upsets_the_selector_parser() {
+        shake("selector", selector);
     }
 
     #[test]

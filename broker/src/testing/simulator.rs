@@ -3,6 +3,8 @@
 //! The engine, the log, its compactor and the codec are the real ones. One seed picks every step and every
 //! fault, so a failure repeats. `SEEDS=0..1000 cargo test --lib simulator` runs other seeds.
 
+mod amqp_client;
+mod amqp_peer;
 mod client;
 mod faults;
 mod model;
@@ -14,6 +16,7 @@ mod slow_reader;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use amqp_client::AmqpClient;
 use client::Client;
 use keelmq_protocol::{Piece, Request};
 use keelmq_storage::Position;
@@ -97,6 +100,7 @@ impl Profile {
         }
         let mut lines = vec![
             WORK_QUEUES.to_owned(),
+            amqp_client::DEFINITION.to_owned(),
             [ON_SENDER, ON_RECEIVER][side].to_owned(),
         ];
         lines.extend(
@@ -147,6 +151,10 @@ reached! {
     reports: "reports",
     duplicates: "duplicates",
     dead_letters: "dead letters of the channel",
+    selected: "AMQP deliveries through a selector",
+    streamed: "AMQP deliveries of streamed bodies",
+    drains: "drains",
+    scans: "scans for a selector",
     odd_commands: "odd commands that were accepted",
     odd_deliveries: "deliveries through odd definitions",
 }
@@ -165,6 +173,8 @@ struct World {
     now: Now,
     nodes: [Node; 2],
     applications: [Applications; 2],
+    /// One seed in three has this, on the first node.
+    amqp: Option<AmqpClient>,
     /// By side and connection: the requests that wait for room in the log, and whether the engine has resumed them.
     unsent: BTreeMap<(usize, ConnectionId), (Unsent, bool)>,
     network: Network,
@@ -231,6 +241,8 @@ impl World {
                 None,
             ),
         });
+        let has_amqp = seed % 3 == 2 && profile != Profile::OddDefinitions;
+        let amqp = has_amqp.then(|| AmqpClient::connect(&mut nodes[0].engine, &mut random));
         let mut model = Model::default();
         model.are_deadlines_exact = true;
         Self {
@@ -242,6 +254,7 @@ impl World {
             },
             nodes,
             applications,
+            amqp,
             unsent: BTreeMap::new(),
             network: Network::default(),
             model,
@@ -294,6 +307,18 @@ impl World {
                 {
                     slow.unread.push_back(output)
                 }
+                (_, output)
+                    if let Some(amqp) = &mut self.amqp
+                        && (side, connection) == (0, amqp.peer.connection) =>
+                {
+                    for item in node
+                        .items_of(output)
+                        .expect("a message that is read at once is there")
+                    {
+                        amqp.peer.bridge.handle_item(item);
+                    }
+                    amqp.listen(&mut self.reached);
+                }
                 (applications, output) => {
                     let bytes = node
                         .encode(output)
@@ -316,16 +341,21 @@ impl World {
         result
     }
 
-    /// As the server does, it keeps the requests that the engine is not ready for until that resumes them.
     fn send(&mut self, side: usize, connection: ConnectionId, pieces: Vec<Piece<Request>>) {
+        let operations = pieces.into_iter().map(|piece| match translate(piece) {
+            (number, Translated::Operation(operation)) => (number, operation),
+            _ => panic!("simulated clients send only operations"),
+        });
+        self.submit(side, connection, operations.collect());
+    }
+
+    /// As the server does, it keeps the operations that the engine is not ready for until that resumes them.
+    fn submit(&mut self, side: usize, connection: ConnectionId, operations: Vec<(u64, Operation)>) {
         let (mut waiting, is_resumed) = self
             .unsent
             .remove(&(side, connection))
             .unwrap_or((VecDeque::new(), true));
-        for piece in pieces {
-            let (number, Translated::Operation(operation)) = translate(piece) else {
-                panic!("simulated clients send only operations");
-            };
+        for (number, operation) in operations {
             waiting.push_back((Call { connection, number }, operation));
         }
         if is_resumed {
@@ -400,7 +430,37 @@ impl World {
         self.send(side, connection, pieces);
     }
 
+    fn run_amqp_client(&mut self) {
+        let Some(amqp) = &mut self.amqp else { return };
+        let connection = amqp.peer.connection;
+        if !self.unsent.contains_key(&(0, connection)) {
+            amqp.act(&mut self.random, self.is_stormy);
+        }
+        let operations = amqp.peer.operations();
+        amqp.listen(&mut self.reached);
+        self.submit(0, connection, operations);
+    }
+
+    fn scan(&mut self, side: usize) {
+        let reader = self.nodes[side].reader.clone();
+        let mut host = Interleaved {
+            world: self,
+            side,
+            retired_at: Position::default(),
+        };
+        match crate::scanner::step(&mut host, &reader) {
+            Ok(has_scanned) => self.reached.scans += u64::from(has_scanned),
+            Err(error) => assert!(
+                self.nodes[side].has_failed,
+                "a scan cannot read, because {error}"
+            ),
+        }
+    }
+
     fn ordinary_step(&mut self) {
+        if self.amqp.is_some() && self.random.u8(..3) == 0 {
+            self.run_amqp_client();
+        }
         let side = self.random.usize(..2);
         match self.random.u8(..16) {
             0..=5 => self.run_application(side),
@@ -453,6 +513,7 @@ impl World {
         match self.random.u16(..1000) {
             0..12 if self.is_stormy => self.fault(side),
             0..60 => self.compact(side),
+            0..200 if self.nodes[side].engine.may_have_scan() => self.scan(side),
             _ => self.ordinary_step(),
         }
         for side in 0..2 {
@@ -493,6 +554,9 @@ impl World {
             }
             self.run_until("the queues did not drain", |world| !world.has_work());
             self.model.check_at_end();
+            if let Some(amqp) = &self.amqp {
+                amqp.check_at_end();
+            }
             self.nodes[0].disk.set_capacity(self.profile.capacity());
             self.run_until("puts did not resume", |world| {
                 world
@@ -543,7 +607,7 @@ fn nothing_acknowledged_is_lost_doubled_reordered_or_brought_back() {
 
 #[test]
 fn a_seed_repeats_its_run() {
-    for seed in [1, 4] {
+    for seed in [1, 2, 4] {
         assert_eq!(World::new(seed).run(), World::new(seed).run());
     }
 }

@@ -129,6 +129,7 @@ impl Dispatcher {
         if store.queue(queue).is_exclusive && consume.replaces.is_none() {
             self.end_gets_of_exclusive_queue(store, queue);
         }
+        self.apply_window(store, call);
         self.add_credit(store, call, consume.credit);
     }
 

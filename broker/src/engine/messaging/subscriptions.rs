@@ -82,6 +82,7 @@ pub fn create(
 ) -> Result<Option<String>, Refusal> {
     let catalog = store.catalog();
     let filter = whole_filter(catalog, subscription)?;
+    subscription.selector.clone()?;
     let is_durable = !subscription.object.policy.is_temporary;
     let lineage = catalog.lineage(&filter_stem(&filter));
     lineage.check_allows_subscribing(is_durable)?;

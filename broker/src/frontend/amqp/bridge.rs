@@ -20,7 +20,7 @@ use super::outbound::Outbound;
 use super::producers::Producer;
 use super::source::Request;
 use super::transactions::Transactions;
-use crate::engine::{DrainExtent, Event, Operation, Outgoing, Purpose, Reply};
+use crate::engine::{Event, Operation, Outgoing, Purpose, Reply};
 use crate::frontend::socket_loop::MAX_BATCH;
 use crate::journal::Envelope;
 use crate::server::outbox::Item;
@@ -35,7 +35,8 @@ pub struct Settings {
     pub max_frame: u32,
     /// The longest body that one operation takes.
     pub piece_length: usize,
-    pub drain_extent: DrainExtent,
+    /// Two of its habits need other answers.
+    pub is_qpid_jms: bool,
 }
 
 /// What every link works with.

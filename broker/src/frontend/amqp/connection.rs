@@ -16,7 +16,7 @@ use super::bridge::{Bridge, Pause, Settings};
 use super::client_ids::{Claim, ClientIds};
 use super::errors::{describe, error_of, refused};
 use super::opening::{self, Failure, Opening, SOLE_CONNECTION};
-use crate::engine::{DisconnectReason, DrainExtent};
+use crate::engine::DisconnectReason;
 use crate::frontend::socket_loop::{End, Protocol, SocketLoop, WRITE_SIZE};
 use crate::frontend::wire::{LINGER, Socket, Wire};
 use crate::server::acceptor::RemotePeer;
@@ -157,7 +157,7 @@ async fn admit<'a>(
         session: connected.ticket.session,
         max_frame: open.max_frame_size.0,
         piece_length: admitted.engine().piece_length(),
-        drain_extent: drain_extent_of(open),
+        is_qpid_jms: is_qpid_jms(open),
     };
     let idle_limit = open
         .idle_time_out
@@ -174,17 +174,9 @@ async fn admit<'a>(
     Ok((client, connection, claim))
 }
 
-/// Qpid JMS drains its credit of 1,000 before each rollback, and then releases all that came. It needs only to learn
-/// whether there is a message, so it is sent no more than usual.
-fn drain_extent_of(open: &Open) -> DrainExtent {
+fn is_qpid_jms(open: &Open) -> bool {
     let mut properties = open.properties.iter().flat_map(|all| all.iter());
-    if properties
-        .any(|(name, value)| name.as_str() == "product" && *value == Value::from("QpidJMS"))
-    {
-        DrainExtent::Window
-    } else {
-        DrainExtent::Credit
-    }
+    properties.any(|(name, value)| name.as_str() == "product" && *value == Value::from("QpidJMS"))
 }
 
 impl Ending {

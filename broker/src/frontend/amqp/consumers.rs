@@ -18,7 +18,7 @@ use super::calls::Awaited;
 use super::errors::describe;
 use super::inbound::integer;
 use super::source::{Request, describe_subscription};
-use crate::engine::{Cancel, Consume, Credit, Flow, Operation, Reply, Settlement};
+use crate::engine::{Cancel, Consume, Credit, DrainExtent, Flow, Operation, Reply, Settlement};
 
 /// A client's clock may be ahead of the broker's by so many milliseconds.
 const CLOCK_SKEW: i64 = 2000;
@@ -145,10 +145,13 @@ impl Consumer {
             deliveries: self.received + u64::from(credit),
         });
         if context.endpoint.is_draining(self.id) {
-            let drain = Operation::Drain {
-                consumer,
-                extent: context.settings.drain_extent,
+            // Qpid JMS drains its credit of 1,000 before each rollback, and then releases all that came.
+            let extent = if context.settings.is_qpid_jms {
+                DrainExtent::Window
+            } else {
+                DrainExtent::Credit
             };
+            let drain = Operation::Drain { consumer, extent };
             self.drain = Some(context.calls.call(drain, Awaited::Drain(self.id)));
         }
     }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use keelmq_amqp::encode;
-use keelmq_amqp::message::{Wrapping, starts_with_body, write_data_prefix};
+use keelmq_amqp::message::{Wrapping, is_map, starts_with_body, write_data_prefix};
 use keelmq_amqp::types::messaging::{
     ApplicationProperties, Header, MessageAnnotations, MessageId as AmqpId, Priority, Properties,
 };
@@ -14,6 +14,8 @@ use super::inbound::{ID_PREFIX, correl_id};
 
 /// The value of `x-opt-jms-reply-to` for a queue.
 const JMS_QUEUE: i8 = 0;
+/// The value of `x-opt-jms-msg-type` for a `MapMessage`.
+const JMS_MAP_MESSAGE: i8 = 2;
 
 /// What is sent around a stored body.
 pub struct Outbound {
@@ -70,6 +72,7 @@ impl Outbound {
             after = Bytes::copy_from_slice(wrapping.footer);
         } else {
             before.truncate(header_length);
+            write_native_annotations(descriptor, has_sections && is_map(start), &mut before);
             write_native_head(stamp, descriptor, stored_expiry, &mut before);
             if !has_sections {
                 write_data_prefix(&mut before, length);
@@ -123,17 +126,30 @@ fn user_id(stamp: &Stamp) -> Option<Binary> {
     (!stamp.user.is_empty()).then(|| stamp.user.as_bytes().to_vec().into())
 }
 
+/// Without these, Qpid JMS takes the reply-to of a publication for a topic, and a map for a Java object.
+fn write_native_annotations(descriptor: &Descriptor, is_map: bool, out: &mut Vec<u8>) {
+    let mut annotations = MessageAnnotations::default();
+    if descriptor.reply_to.is_some() {
+        annotations
+            .0
+            .insert("x-opt-jms-reply-to".into(), Value::Byte(JMS_QUEUE));
+    }
+    if is_map {
+        annotations
+            .0
+            .insert("x-opt-jms-msg-type".into(), Value::Byte(JMS_MAP_MESSAGE));
+    }
+    if !annotations.0.is_empty() {
+        encode(&annotations, out);
+    }
+}
+
 fn write_native_head(
     stamp: &Stamp,
     descriptor: &Descriptor,
     expires_at: Option<i64>,
     out: &mut Vec<u8>,
 ) {
-    if descriptor.reply_to.is_some() {
-        // Without it, Qpid JMS takes the reply-to of a publication for a topic.
-        let annotation = ("x-opt-jms-reply-to".into(), Value::Byte(JMS_QUEUE));
-        encode(&MessageAnnotations([annotation].into_iter().collect()), out);
-    }
     let extension = &descriptor.extension;
     let created = extension
         .creation_time()

@@ -4,11 +4,14 @@
 
 use bytes::{Bytes, BytesMut};
 use keelmq_amqp::message::Reader;
+use keelmq_amqp::types::definitions::AmqpError;
 use keelmq_amqp::types::messaging::{
     Accepted, DeliveryState, Outcome, Rejected, Target, TargetArchetype,
 };
 use keelmq_amqp::types::performatives::Attach;
-use keelmq_amqp::types::transaction::{Coordinator, Declared, TransactionalState, TxnCapability};
+use keelmq_amqp::types::transaction::{
+    Coordinator, Declared, TransactionError, TransactionalState, TxnCapability,
+};
 use keelmq_amqp::{Error, Incoming, LinkId};
 use keelmq_protocol::{PutTarget, Reason, Refusal};
 
@@ -471,7 +474,14 @@ fn settle(
     let outcome = match outcome {
         Ok(outcome) => outcome,
         Err(error) if delivery.is_settled => return Err(error),
-        Err(error) => Outcome::Rejected(Rejected { error: Some(error) }),
+        Err(mut error) => {
+            // Qpid JMS reports a commit that fails with this condition as in doubt, and with any other as rolled back.
+            if context.settings.is_qpid_jms && error.condition == TransactionError::Rollback.into()
+            {
+                error.condition = AmqpError::PreconditionFailed.into();
+            }
+            Outcome::Rejected(Rejected { error: Some(error) })
+        }
     };
     let state = match &delivery.transaction {
         Some(txn_id) => DeliveryState::TransactionalState(TransactionalState {

@@ -90,6 +90,7 @@ fn matches_that_are_returned_delayed_moved_or_put_after_a_clear_are_found() {
     shop.select("BACK.EU", "BACK", "region = 'eu'").unwrap();
     let waiting = shop.start_waiting("BACK.EU");
     shop.store(order("late", "eu").delay(MINUTE).non_persistent());
+    assert_eq!(shop.take("EU"), None);
     assert_eq!(shop.depths("EU").delayed, 1);
     let held = shop.receive("EU");
     shop.back_out(&held).unwrap();
@@ -98,7 +99,6 @@ fn matches_that_are_returned_delayed_moved_or_put_after_a_clear_are_found() {
 
     shop.store_all((0..2000).map(|_| order("cleared", "eu")));
     shop.close("EU");
-    shop.close("Q");
     shop.mqsc("CLEAR QLOCAL(Q)");
     shop.store(order("fresh", "eu"));
     select_eu(&mut shop);

@@ -424,10 +424,14 @@ impl Client {
         } else {
             None
         };
-        let descriptor = Descriptor {
+        let mut descriptor = Descriptor {
             key: key.map(|key| key.to_string()),
             ..Default::default()
         };
+        // So some messages have an extension block, which must arrive too.
+        if let Some(key) = &descriptor.key {
+            descriptor.extension.set_subject(key);
+        }
         // The id never repeats. It makes the put a step of two records.
         let options = PutOptions {
             dedup_id: random.bool().then(|| puts[0].to_string()),
@@ -674,10 +678,14 @@ impl Client {
             }
             (
                 Response::Delivery {
-                    delivery, stamp, ..
+                    delivery,
+                    stamp,
+                    descriptor,
+                    ..
                 },
                 _,
             ) => {
+                assert_eq!(descriptor.extension.subject(), descriptor.key.as_deref());
                 reached.non_persistent += u64::from(!stamp.persistent);
                 reached.dead_letters += u64::from(
                     stamp

@@ -57,6 +57,14 @@ impl World {
 
     fn lose_client(&mut self, side: usize) {
         self.with_engine(side, |_| {});
+        if let Some(amqp) = self
+            .amqp
+            .as_ref()
+            .filter(|_| side == 0 && self.random.bool())
+        {
+            self.disconnect(0, amqp.peer.connection, DisconnectReason::ClientLeft);
+            return self.reconnect_amqp_client();
+        }
         let (old, can_resume) = match &self.applications[side] {
             Applications::Modelled(client, _) => (client.connection, true),
             Applications::Odd(client) => (client.connection, false),
@@ -88,6 +96,12 @@ impl World {
         }
     }
 
+    fn reconnect_amqp_client(&mut self) {
+        if let Some(amqp) = &mut self.amqp {
+            amqp.reconnect(&mut self.nodes[0].engine, &mut self.random);
+        }
+    }
+
     pub fn cut_power_if_invited(&mut self, side: usize) {
         if let Applications::Modelled(client, _) = &mut self.applications[side]
             && std::mem::take(&mut client.invites_power_cut)
@@ -107,6 +121,9 @@ impl World {
         self.unsent.retain(|(other, _), _| *other != side);
         if let Applications::Modelled(_, slow) = &mut self.applications[side] {
             *slow = None;
+        }
+        if side == 0 {
+            self.reconnect_amqp_client();
         }
         let comes_back = !client_dies && self.random.u8(..4) > 0;
         self.reconnect(side, comes_back);

@@ -9,12 +9,14 @@ use keelmq_storage::disk::{Disk, FakeDisk};
 use keelmq_storage::{Error, NewLog, Position, Reader, SegmentSize, Writer};
 
 use crate::compactor::{Compactor, Host};
-use crate::engine::{Engine, Event, Lender, Logged, Peer, Promotion, Purpose, Replica, Source};
+use crate::engine::{Engine, Event, Lender, Logged, Peer, Promotion, Purpose, Replica};
 use crate::fetch::{self, FetchError, Fetched};
 use crate::frontend::encode::Encode;
 use crate::frontend::{channel, native};
 use crate::mqsc;
 use crate::objects::Namespace;
+use crate::server::outbox::Item;
+use crate::testing::frames;
 
 pub const SEGMENT: u64 = 1 << 20;
 
@@ -33,7 +35,7 @@ pub struct Node {
     pub disk: FakeDisk,
     pub engine: Engine,
     writer: Writer,
-    reader: Reader,
+    pub reader: Reader,
     /// None while a step of it runs.
     pub compactor: Option<Compactor>,
     /// It syncs nothing more, and is about to restart.
@@ -251,6 +253,10 @@ impl Node {
     }
 
     /// None is for a message that a slow reader can no longer have.
+    pub fn items_of(&mut self, event: Event) -> Option<Vec<Item>> {
+        frames::items_of(event, |logged| self.read(logged))
+    }
+
     pub fn encode(&mut self, event: Event) -> Option<Bytes> {
         let is_for_channel = match &event {
             Event::Message(message) => matches!(message.purpose, Purpose::Transfer(_)),
@@ -267,32 +273,8 @@ impl Node {
             }
         };
         let mut out = Outbound::default();
-        match event {
-            Event::Message(message) => {
-                let (envelope, body) = match &message.content {
-                    Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
-                    Source::Log(logged) => {
-                        let record = self.read(logged)?;
-                        (
-                            record
-                                .envelope
-                                .expect("an entry points to a message's record"),
-                            record.body,
-                        )
-                    }
-                };
-                if !message.is_wanted(&envelope) {
-                    return Some(Bytes::new());
-                }
-                encoder.push_message(&message, envelope, body, &mut out);
-                for chunk in &message.chunks {
-                    out.push_part(match chunk {
-                        Source::Memory(bytes) => bytes.clone(),
-                        Source::Log(logged) => self.read(logged)?.body,
-                    });
-                }
-            }
-            event => encoder.push_event(event, &mut out),
+        for item in self.items_of(event)? {
+            encoder.push_item(item, &mut out);
         }
         Some(out.copy_to_bytes(out.remaining()))
     }
