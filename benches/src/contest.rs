@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::loads::{self, BANDWIDTH, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::{Bound, Report};
-use crate::systems::{Keelmq, Peer, System};
+use crate::systems::{Keelmq, OverAmqp, Peer, System};
 use crate::traffic::Traffic;
 use crate::{Setup, limits};
 
@@ -27,6 +27,10 @@ pub struct Contest<'a> {
 impl<'a> Contest<'a> {
     async fn among(setup: &'a Setup, mut systems: Vec<Box<dyn System>>) -> anyhow::Result<Self> {
         systems.insert(0, Box::new(setup.keelmq().await?));
+        Self::warmed_up(setup, systems).await
+    }
+
+    async fn warmed_up(setup: &'a Setup, systems: Vec<Box<dyn System>>) -> anyhow::Result<Self> {
         for system in systems.iter().filter(|_| setup.warm_up) {
             loads::through(&**system, Traffic::of_count(LARGE, WARM_UP_BYTES / LARGE))
                 .await
@@ -220,6 +224,18 @@ pub async fn backout_threshold(setup: &Setup, report: &mut Report) -> anyhow::Re
     let share = report.median(name, RATE) / report.median(Keelmq::NAME, RATE);
     report.hold("share of W3", share, AtLeast(0.8));
     Ok(())
+}
+
+pub async fn amqp(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
+    let mut systems: Vec<Box<dyn System>> = vec![Box::new(setup.keelmq().await?)];
+    if setup.peers.contains(&Peer::Rabbitmq) {
+        systems.push(Peer::Rabbitmq.start(&setup.scratch).await?);
+    }
+    let systems = systems.into_iter().filter_map(OverAmqp::of).collect();
+    let contest = Contest::warmed_up(setup, systems).await?;
+    contest
+        .race(report, Load::Through { size: SMALL }, 3.0)
+        .await
 }
 
 pub async fn tls(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {

@@ -47,6 +47,8 @@ enum Workload {
     W7,
     /// W3 on a queue with BOTHRESH(3) and a BOQNAME
     W8,
+    /// W3 through one AMQP 1.0 client, beside RabbitMQ
+    Amqp,
     /// W3 over TLS
     Tls,
     /// Non-persistent put to delivery, through the Unix socket
@@ -214,6 +216,7 @@ async fn run<'a>(
         W5 => contest::backlog(setup, report).await,
         W7 => contest::channel(setup, report).await,
         W8 => contest::backout_threshold(setup, report).await,
+        Amqp => contest::amqp(setup, report).await,
         Tls => contest::tls(setup, report).await,
         Local => alone::non_persistent(setup, report).await,
         Cold => alone::cold(setup, report).await,

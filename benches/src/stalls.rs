@@ -73,6 +73,7 @@ pub async fn measure(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
         .await?;
     let time_to_fill = started.elapsed();
     run.get_by_id(last_id).await?;
+    run.select().await?;
 
     run.inspect().await?;
     run.park().await?;
@@ -143,6 +144,18 @@ impl Run<'_> {
         self.watch("the first get by id", async {
             let got = deep.get().message_id(id).await?;
             Ok(got.context("the message is missing")?.release().await?)
+        })
+        .await?;
+        Ok(deep.client().close().await?)
+    }
+
+    async fn select(&mut self) -> anyhow::Result<()> {
+        let deep = open_deep(self.broker).await?;
+        deep.put(Message::new(BODY).typed_property("amount", 500))
+            .await?;
+        self.watch("a selector that matches only the last message", async {
+            let got = deep.select("amount > 100").await?.get().await?;
+            Ok(got.context("the message is missing")?.ack().await?)
         })
         .await?;
         Ok(deep.client().close().await?)

@@ -1,5 +1,6 @@
 //! What the benchmark asks of a broker. Each one syncs before it answers.
 
+mod amqp;
 mod beanstalkd;
 mod keelmq;
 mod nats;
@@ -10,6 +11,7 @@ mod server;
 use std::path::Path;
 use std::time::Duration;
 
+pub use amqp::OverAmqp;
 use async_trait::async_trait;
 use bytes::Bytes;
 use clap::ValueEnum;
@@ -33,6 +35,10 @@ pub trait System {
     fn kill(&mut self) -> anyhow::Result<()>;
     /// Returns once it takes connections.
     async fn start_again(&mut self) -> anyhow::Result<()>;
+
+    fn amqp_endpoint(&self) -> Option<amqp::Endpoint> {
+        None
+    }
 
     /// A connection that consumes queue number `from`, and may put to those below `queues`.
     /// None if the system has no transaction that spans a get and a put.

@@ -12,6 +12,7 @@ use keelmq_client::{
 };
 use keelmq_harness::{Authority, BrokerProcess, Relay};
 
+use super::amqp::Endpoint;
 use super::{PREFETCH, Receiver, Sender, System, Transactor};
 
 pub const QUEUE: &str = "BENCH";
@@ -123,6 +124,14 @@ impl System for Keelmq {
             .chain([&self.broker])
             .map(|broker| super::server::cpu_time(broker.pid()))
             .sum()
+    }
+
+    fn amqp_endpoint(&self) -> Option<Endpoint> {
+        Some(Endpoint {
+            address: self.broker.address().to_owned(),
+            login: None,
+            queue: QUEUE.to_owned(),
+        })
     }
 
     fn kill(&mut self) -> anyhow::Result<()> {

@@ -11,6 +11,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, Consumer, PublisherConfirm};
 use tokio::net::TcpStream;
 
+use super::amqp::Endpoint;
 use super::server::{Server, free_port};
 use super::{PREFETCH, Receiver, Sender, System, Transactor};
 
@@ -71,6 +72,14 @@ impl System for RabbitMq {
 
     fn pid(&self) -> u32 {
         self.server.pid()
+    }
+
+    fn amqp_endpoint(&self) -> Option<Endpoint> {
+        Some(Endpoint {
+            address: format!("127.0.0.1:{}", self.server.port),
+            login: Some(("guest", "guest")),
+            queue: format!("/queues/{QUEUE}"),
+        })
     }
 
     fn kill(&mut self) -> anyhow::Result<()> {
