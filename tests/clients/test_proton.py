@@ -8,7 +8,19 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from proton import Condition, ConnectionException, Delivery, Event, Message, SSLDomain, Timeout, int32, symbol, timestamp, ulong
+from proton import (
+    Condition,
+    ConnectionException,
+    Delivery,
+    Event,
+    Message,
+    SSLDomain,
+    Timeout,
+    int32,
+    symbol,
+    timestamp,
+    ulong,
+)
 from proton.handlers import MessagingHandler, TransactionHandler
 from proton.reactor import AtMostOnce, Container, Copy, DurableSubscription, Selector
 from proton.utils import BlockingConnection, LinkDetached, SyncRequestResponse
@@ -77,6 +89,13 @@ class ProtonTest(unittest.TestCase):
             self.connection.create_receiver(self.queue, options=Selector("amount 5"))
         forged = self.sender.send(Message(user_id=b"root"), error_states=[])
         self.assertEqual((forged.remote_state, forged.remote.condition.name), (Delivery.REJECTED, "amqp:unauthorized-access"))
+
+    def test_a_settled_delivery_without_bytes_as_after_a_reconnect_leaves_the_link_open(self) -> None:
+        empty = self.sender.link.delivery("again")
+        self.sender.link.advance()
+        empty.settle()
+        self.sender.send(Message(body="next"))
+        self.assertEqual([message["body"] for message in browse(self.queue)], ["next"])
 
     def test_a_dynamic_source_takes_a_reply_from_the_command_line(self) -> None:
         reply = '"$KEELMQ" put "$KEELMQ_REPLY_TO" --correl-id "$KEELMQ_CORREL_ID" --body answer >&2'

@@ -235,6 +235,9 @@ impl<T> Endpoint<T> {
             }
             if !transfer.more {
                 sender.current = None;
+            } else if session.remote_window == 0 {
+                // rhea opens its window only when a frame other than a part of a message wakes it.
+                self.output.write(link.channel, &session.flow(), 0);
             }
         }
     }

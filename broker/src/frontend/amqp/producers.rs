@@ -178,6 +178,13 @@ impl Producer {
     ) -> Result<(), Error> {
         let mut arriving = self.take_arriving(context);
         match &mut arriving {
+            // After a reconnect, Proton settles its earlier deliveries by sending them again without their bytes.
+            Arriving::Collecting(bytes)
+                if bytes.is_empty() && payload.is_empty() && is_last && delivery.is_settled =>
+            {
+                self.add_credit(context);
+                return Ok(());
+            }
             Arriving::Collecting(bytes) if bytes.is_empty() && is_last => *bytes = payload,
             Arriving::Collecting(bytes) => bytes.extend_from_slice(&payload),
             Arriving::Streaming(stream) => stream.0.push(&payload),
