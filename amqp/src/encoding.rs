@@ -2,6 +2,13 @@
 //!
 //! The decoder recurses, and trusts the counts that it reads: a few kilobytes of nested lists would overflow
 //! its stack, and six bytes could make it reserve 256 MiB. So every value is first walked without recursion.
+//!
+//! Invariant: the decoder starts to read a value only where the walk found one. It loses its place in any array
+//! that is empty, or whose values are described, compound or of no length, so it gets a null in place of those.
+//! The broker uses no such array, and a message keeps the bytes that it came with.
+
+use std::borrow::Cow;
+use std::ops::Range;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,7 +17,7 @@ use crate::types::definitions::AmqpError;
 use crate::{Error, error};
 
 const MAX_DEPTH: usize = 32;
-/// The most values inside one value. An array of nulls takes no bytes, so its size is no bound.
+/// The most values inside one value. Each takes far more memory than its one byte.
 const MAX_VALUES: usize = 16_384;
 
 pub(crate) const DESCRIBED: u8 = 0x00;
@@ -89,7 +96,8 @@ fn too_deep() -> Error {
 }
 
 /// Returns the length of the first value, if its sizes, counts and depth are sound.
-pub(crate) fn check(bytes: &[u8]) -> Result<usize, Error> {
+/// The arrays that the decoder must not see are added to `hidden`.
+fn check(bytes: &[u8], hidden: &mut Vec<Range<usize>>) -> Result<usize, Error> {
     let mut levels = [Level::default(); MAX_DEPTH + 1];
     levels[0] = Level {
         end: bytes.len(),
@@ -132,10 +140,14 @@ pub(crate) fn check(bytes: &[u8]) -> Result<usize, Error> {
             descriptors: level.descriptors + descriptors,
         };
         offset += width;
-        if code >= 0xe0 && offset < inner.end {
-            let (shared, descriptors) = constructor(inside, &mut offset)?;
-            inner.shared_code = Some(shared);
-            inner.descriptors += descriptors;
+        if code >= 0xe0 {
+            inner.shared_code = inside.get(offset).copied();
+            if inner.values_left == 0 || !matches!(inner.shared_code, Some(0x50..0xc0)) {
+                hidden.push(offset - 2 * width - 1..inner.end);
+                offset = inner.end;
+                continue;
+            }
+            offset += 1;
         } else if matches!(code, 0xc1 | 0xd1) && inner.values_left % 2 == 1 {
             return Err(malformed("a map has a key without a value"));
         }
@@ -153,10 +165,27 @@ pub(crate) fn check(bytes: &[u8]) -> Result<usize, Error> {
     }
 }
 
+/// The sizes around each null stay as they were, because the decoder goes by counts alone.
+fn with_nulls<'a>(bytes: &'a [u8], hidden: &[Range<usize>]) -> Cow<'a, [u8]> {
+    if hidden.is_empty() {
+        return bytes.into();
+    }
+    let mut copy = Vec::new();
+    let mut start = 0;
+    for range in hidden {
+        copy.extend_from_slice(&bytes[start..range.start]);
+        copy.push(NULL);
+        start = range.end;
+    }
+    copy.extend_from_slice(&bytes[start..]);
+    copy.into()
+}
+
 /// Reads the first value, and returns it with its length.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), Error> {
-    let length = check(bytes)?;
-    let value = serde_amqp::from_slice(&bytes[..length]).map_err(|why| {
+    let mut hidden = Vec::new();
+    let length = check(bytes, &mut hidden)?;
+    let value = serde_amqp::from_slice(&with_nulls(&bytes[..length], &hidden)).map_err(|why| {
         // The decoder's text can quote the input.
         let text = why.to_string();
         malformed(keelmq_protocol::one_line(&text))
@@ -193,10 +222,66 @@ mod tests {
         assert!(refusal(&[DESCRIBED, 0x44].repeat(5000)).contains("nested"));
     }
 
+    const SIMPLE_CODES: &[u8] = b"\x40\x41\x42\x43\x44\x45\x50\x51\x52\x53\x54\x55\x56\x60\x61\x70\x71\x72\x73\x74\x80\x81\x82\x83\x84\x94\x98\xa0\xa1\xa3\xb0\xb1\xb3";
+
+    fn random_constructor(random: &mut fastrand::Rng, depth: u8) -> (Vec<u8>, u8) {
+        let codes = if random.u8(..4) > depth {
+            &[0xc0, 0xc1, 0xd0, 0xd1, 0xe0, 0xf0]
+        } else {
+            SIMPLE_CODES
+        };
+        let code = codes[random.usize(..codes.len())];
+        let descriptors = [DESCRIBED, 0x53, 1].repeat(random.usize(..8).saturating_sub(5));
+        ([descriptors, vec![code]].concat(), code)
+    }
+
+    /// What follows a format code. None if it is too long for the code's size field.
+    fn random_contents(random: &mut fastrand::Rng, code: u8, depth: u8) -> Option<Vec<u8>> {
+        let (width, fixed) = size_of_value(code, &[0; 4]).unwrap();
+        if width == 0 {
+            return Some(vec![0; fixed]);
+        }
+        let field = |number: usize| (number as u32).to_be_bytes()[4 - width..].to_vec();
+        let count = random.usize(..3) * if code & 0xef == 0xc1 { 2 } else { 1 };
+        let mut contents = if code < 0xc0 {
+            vec![b'a'; count]
+        } else {
+            field(count)
+        };
+        let mut inner = 0;
+        for index in (0..count.max(usize::from(code >= 0xe0))).filter(|_| code >= 0xc0) {
+            if code < 0xe0 || index == 0 {
+                let (constructor, next) = random_constructor(random, depth + 1);
+                contents.extend(constructor);
+                inner = next;
+            }
+            if index < count {
+                contents.extend(random_contents(random, inner, depth + 1)?);
+            }
+        }
+        (width == 4 || contents.len() < 256).then(|| [field(contents.len()), contents].concat())
+    }
+
+    #[test]
+    fn the_decoder_keeps_its_place_in_any_valid_value() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50_000 {
+            let (constructor, code) = random_constructor(&mut random, 0);
+            let Some(contents) = random_contents(&mut random, code, 0) else {
+                continue;
+            };
+            let values = [&constructor[..], &contents, b"\xa1\x03end"].concat();
+            let size = (values.len() as u32 + 4).to_be_bytes();
+            let list = [&[0xd0], &size[..], &[0, 0, 0, 2], &values].concat();
+            let decoded = decode::<Vec<Value>>(&list).map(|(values, _)| values[1].clone());
+            assert_eq!(decoded, Ok(Value::from("end")), "{values:02x?}");
+        }
+    }
+
     #[test]
     fn false_sizes_and_counts_are_refused_before_memory_is_reserved() {
         assert!(refusal(&[0xb0, 0x10, 0, 0, 0, 1]).contains("too early"));
-        assert!(refusal(&[0xf0, 0, 0, 0, 5, 0xff, 0xff, 0xff, 0xff, NULL]).contains("more than"));
+        assert!(refusal(&[0xf0, 0, 0, 0, 5, 0xff, 0xff, 0xff, 0xff, 0x50]).contains("more than"));
         assert!(refusal(&[0xc0, 0]).contains("too early"));
         assert!(refusal(&[0xc1, 2, 1, NULL]).contains("without a value"));
         assert!(refusal(&[0xc0, 3, 1, NULL, NULL]).contains("does not fit"));

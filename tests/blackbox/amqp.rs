@@ -329,7 +329,7 @@ async fn bad_input_closes_its_connection_with_the_cause_and_harms_no_other() {
         (&opened, b"\0\0\0\x08\x09\0\0\0", "header is not valid"),
         (
             &opened,
-            &frame(b"\0\x53\x11\xf0\0\0\0\x05\x0f\xff\xff\xff\x40"),
+            &frame(b"\0\x53\x11\xf0\0\0\0\x05\x0f\xff\xff\xff\x50"),
             "more than 16384 values",
         ),
         (&opened, &frame(b"\0\x53\x17\x45"), "outside any session"),
