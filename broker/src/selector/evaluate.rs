@@ -93,7 +93,12 @@ impl Node {
                 _ => false,
             }),
             Self::Like(field, pattern) => Some(match message.value_of(field)? {
-                Value::Text(text) => pattern.matches(&text),
+                Value::Text(text) => {
+                    message
+                        .searched
+                        .update(|cost| cost + pattern.search_cost(&text));
+                    pattern.matches(&text)
+                }
                 _ => false,
             }),
             Self::IsNull(field) => Some(message.value_of(field).is_none()),

@@ -1,6 +1,7 @@
 //! The headers and properties that a selector can name, with the values that a JMS application sees.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 
 use keelmq_protocol::{CorrelId, MessageId, Properties, PropertyType, PropertyValue};
 
@@ -75,6 +76,7 @@ pub struct Subject<'a> {
     id: MessageId,
     priority: u8,
     persistent: bool,
+    pub(super) searched: Cell<usize>,
 }
 
 impl<'a> Subject<'a> {
@@ -85,7 +87,13 @@ impl<'a> Subject<'a> {
             id,
             priority,
             persistent,
+            searched: Cell::new(0),
         }
+    }
+
+    /// The characters that patterns have searched in it so far. A search for plain text counts for less.
+    pub fn search_cost(&self) -> usize {
+        self.searched.get()
     }
 
     /// None is null.

@@ -102,6 +102,23 @@ impl Pattern {
         })
     }
 
+    /// The time that a search of this text can take, in units of one character of a search with `_`.
+    pub fn search_cost(&self, text: &str) -> usize {
+        /// A search for plain text is about so many times quicker.
+        const SPEED_OF_LITERALS: usize = 16;
+        if self
+            .middle
+            .iter()
+            .any(|search| matches!(search, Search::Wild { .. }))
+        {
+            text.len()
+        } else if self.middle.is_empty() {
+            0
+        } else {
+            text.len() / SPEED_OF_LITERALS
+        }
+    }
+
     pub fn matches(&self, text: &str) -> bool {
         let mut rest = text.chars();
         if !self.start.iter().all(|wanted| fits(wanted, rest.next())) {

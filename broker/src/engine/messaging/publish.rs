@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use keelmq_protocol::encoding::encoded_length;
-use keelmq_protocol::{Reason, Refusal};
+use keelmq_protocol::{Quoted, Reason, Refusal};
 
 use super::dead_letters::{self, Undeliverable};
 use super::placement::{self, Body, Candidate, InUnit, NewMessage, Placement};
@@ -22,6 +22,14 @@ use crate::selector::Subject;
 
 /// The most that a dead letter's header takes.
 const DEAD_LETTER_HEADER: u64 = 4096;
+
+/// What the selectors of all subscriptions may search in one publication, which is decided in one hold of the lock.
+const MAX_SEARCH_COST: usize = 512 << 10;
+/// So many characters of selectors and of searches take about as long as a change to one message.
+const COST_PER_WORK: usize = 128;
+
+/// Planning a copy, and reaching a queue that is in no CPU cache, cost about so many changes to a message.
+const WORK_PER_QUEUE: usize = 2;
 
 /// Where one copy of a publication goes.
 #[derive(Debug)]
@@ -67,6 +75,8 @@ pub fn bytes_of_copies(store: &Store, topic: &str, field_bytes: u64) -> u64 {
 pub fn plan(store: &mut Store, publication: &Publication) -> Result<Vec<Copy>, Refusal> {
     let mut plan = Plan::default();
     let copies = plan.all_copies(store, publication);
+    let selecting = (plan.selector_bytes + publication.subject.search_cost()) / COST_PER_WORK;
+    store.charge(selecting + WORK_PER_QUEUE * plan.copies.len());
     for queue in plan.full_queues {
         store.env.publish(News::QueueFull(queue));
     }
@@ -115,6 +125,7 @@ struct Plan {
     copies: BTreeMap<QueueId, u64>,
     full_queues: Vec<QueueId>,
     skipped: Vec<ObjectId>,
+    selector_bytes: usize,
 }
 
 impl Plan {
@@ -140,6 +151,14 @@ impl Plan {
         let message = Candidate::new(length, persistent);
         let mut copies = Vec::new();
         for subscription in catalog.subscriptions_to(topic) {
+            if publication.subject.search_cost() > MAX_SEARCH_COST {
+                let text = format!(
+                    "The LIKE patterns of the subscriptions to {} would search more than {MAX_SEARCH_COST} characters of this publication's properties. Move its long values into the body, or use fewer patterns. DISPLAY SUB(*) SELECTOR shows them.",
+                    Quoted(topic)
+                );
+                return Err(Refusal::new(Reason::LIMIT_REACHED, text));
+            }
+            self.selector_bytes += subscription.selector_text.len();
             let is_own = publication.publisher.is_some()
                 && publication.publisher == subscription.excluded_client.as_deref();
             if !is_own

@@ -133,6 +133,24 @@ fn a_browser_sees_only_matches() {
 }
 
 #[test]
+fn a_publication_that_patterns_would_search_for_too_long_is_refused() {
+    let mut shop = shop();
+    for number in 0..50 {
+        shop.mqsc(&format!(
+            "DEFINE SUB(S{number}) TOPICSTR('p') DEST(Q) SELECTOR('note LIKE ''%a_b%''')"
+        ));
+    }
+    let noted = |length| Put::on_topic("p", "x").property("note", "a".repeat(length) + "-b");
+    assert_refused(
+        shop.put(noted(20_000)),
+        Reason::LIMIT_REACHED,
+        &["LIKE", "into the body"],
+    );
+    shop.store(noted(2000));
+    assert_eq!(shop.depth("Q"), 50);
+}
+
+#[test]
 fn a_subscription_gets_only_what_matches_whether_retained_or_new() {
     let mut shop = shop();
     let price = |topic: &str, amount: i32| {
