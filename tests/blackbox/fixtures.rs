@@ -167,6 +167,7 @@ async fn the_second_formats_folder_opens_whole() {
         ),
         ("sound", 2105)
     );
+    assert_eq!(sound.typed_property("amount"), Some(120.into()));
     assert_eq!(figure(&broker, "Q", "damaged").await, 1);
     let parked = browse_all(&open(&broker, "PARKED").await).await;
     assert!(matches!(&parked[..], [only] if only.is_expired()));

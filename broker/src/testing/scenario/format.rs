@@ -45,7 +45,8 @@ fn save(shop: &mut Scenario) {
 #[test]
 fn the_records_of_the_second_format_survive_compaction_and_a_restart() {
     let mut shop = Scenario::with("DEF QL(Q)");
-    shop.store(Put::to("Q", "sound").expiry(120 * HOURS_PER_YEAR * HOUR));
+    let typed = Put::to("Q", "sound").property("amount", 120);
+    shop.store(typed.expiry(120 * HOURS_PER_YEAR * HOUR));
     shop.store(Put::to("Q", "a body to damage"));
     shop.step_clock(-20 * 3600 * i64::from(HOURS_PER_YEAR));
     let expires_at = shop.browse("Q")[0].stamp.expires_at;
