@@ -65,6 +65,8 @@ pub enum Event<T> {
         deliveries: Vec<(Sent, T)>,
         /// None if it settled them without any.
         state: Option<DeliveryState>,
+        /// Whether it may also name a delivery that went back to its queue when its link ended.
+        names_withdrawn: bool,
         /// False means that it waits for [`Endpoint::settle_sent`].
         is_settled: bool,
     },
@@ -93,6 +95,8 @@ struct Session<T> {
     links: Slab<LinkId>,
     /// What this end has sent, and the peer has not decided on.
     unsettled: BTreeMap<u32, (LinkId, T)>,
+    /// What `next_delivery_id` was when a link last ended with unsettled deliveries.
+    withdrawn_before: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -266,6 +270,7 @@ impl<T> Endpoint<T> {
             by_remote_handle: HashMap::default(),
             links: Slab::new(),
             unsettled: BTreeMap::new(),
+            withdrawn_before: None,
         };
         self.sessions.insert(channel, session);
         let answer = Begin {
@@ -487,7 +492,7 @@ impl<T> Endpoint<T> {
     /// The messages that may still be sent on a link, by whichever end sends.
     pub fn credit(&self, id: LinkId) -> u32 {
         match self.links.get(&id).map(|link| &link.end) {
-            Some(LinkEnd::Sender(sender)) => sender.credit,
+            Some(LinkEnd::Sender(sender)) => sender.free_credit(),
             Some(LinkEnd::Receiver(receiver)) => receiver.credit,
             None => 0,
         }

@@ -8,6 +8,7 @@
 
 mod admission;
 mod amqp;
+mod amqp_frames;
 mod bad_input;
 mod certificates;
 mod channel_faults;

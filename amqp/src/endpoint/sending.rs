@@ -73,6 +73,15 @@ impl<T> Sender<T> {
         self.is_draining = flow.drain;
     }
 
+    /// A delivery that waits for its session's window has not used its credit yet.
+    pub fn free_credit(&self) -> u32 {
+        let is_waiting = self
+            .current
+            .as_ref()
+            .is_some_and(|current| !current.has_begun);
+        self.credit.saturating_sub(is_waiting.into())
+    }
+
     fn drop_pending(&mut self) {
         self.pending.clear();
         self.pending_length = 0;
@@ -167,9 +176,15 @@ impl<T> Endpoint<T> {
             sender.drop_pending();
             self.blocked.retain(|blocked| *blocked != id);
             let channel = link.channel;
-            self.session(channel)
+            let session = self.session(channel);
+            if session
                 .unsettled
-                .retain(|_, (link, _)| *link != id);
+                .extract_if(.., |_, (link, _)| *link == id)
+                .count()
+                > 0
+            {
+                session.withdrawn_before = Some(session.next_delivery_id);
+            }
         }
     }
 
@@ -285,7 +300,10 @@ impl<T> Endpoint<T> {
                 ));
             }
         }
+        let names_unknown = deliveries.len() as u64 <= last.wrapping_sub(first).into();
+        let is_early = |end: u32| end.wrapping_sub(first).cast_signed() > 0;
         Some(Event::Outcome {
+            names_withdrawn: names_unknown && session.withdrawn_before.is_some_and(is_early),
             deliveries,
             state: state.filter(|_| is_outcome),
             is_settled: settled,

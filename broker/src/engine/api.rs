@@ -243,7 +243,10 @@ pub enum Flow {
     /// Its [`Demand`]. It gets offers, and its credit in bytes is restored as it takes them.
     Demand,
     /// The broker, from the pace at which it settles. Its credit is only a ceiling.
-    Window,
+    Window {
+        /// If it uses units of work, it acknowledges each message in one as it hands that to its handler.
+        acknowledges_on_receipt: bool,
+    },
 }
 
 /// How much a drain sends.

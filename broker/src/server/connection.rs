@@ -208,6 +208,11 @@ impl Connection {
         self.outbox.next_item(&self.engine)
     }
 
+    /// For a front end that can send no message now: the replies with the chosen numbers.
+    pub fn take_replies(&mut self, is_chosen: impl Fn(u64) -> bool) -> VecDeque<Event> {
+        self.outbox.take_replies(is_chosen)
+    }
+
     /// Returns when events have arrived, or a read from the disk has ended. It is safe to cancel.
     pub async fn changed(&mut self) {
         tokio::select! {

@@ -115,6 +115,20 @@ impl Outbox {
         self.queue.push_back(event);
     }
 
+    /// Takes the replies with the chosen numbers out of their turn.
+    pub(super) fn take_replies(&mut self, is_chosen: impl Fn(u64) -> bool) -> VecDeque<Event> {
+        let is_taken =
+            |event: &Event| matches!(event, Event::Reply { number, .. } if is_chosen(*number));
+        let mut taken = VecDeque::new();
+        if self.queue.iter().any(is_taken) {
+            (taken, self.queue) = std::mem::take(&mut self.queue)
+                .into_iter()
+                .partition(is_taken);
+            self.weight -= taken.iter().map(Event::weight).sum::<usize>();
+        }
+        taken
+    }
+
     pub(super) fn discard_messages(&mut self) {
         self.discards_messages = true;
         if !self.is_inside_body() {

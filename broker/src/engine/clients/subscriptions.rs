@@ -177,9 +177,12 @@ fn check_owner(peer: &Peer, subscription: SubscriptionDef) -> Result<(), Refusal
 
 fn check_not_in_use(usage: &Usage, subscription: SubscriptionDef) -> Result<(), Refusal> {
     if usage.open_handles(subscription.id) > 0 {
-        let text = format!(
-            "Another client has {subscription} open. To share the work, give a subscription a queue with DEFINE SUB."
-        );
+        let remedy = if subscription.is_shared {
+            "Close all its consumers before you change or end it."
+        } else {
+            "To share the work, give a subscription a queue with DEFINE SUB."
+        };
+        let text = format!("Another client has {subscription} open. {remedy}");
         return Err(Refusal::new(Reason::SUBSCRIPTION_IN_USE, text));
     }
     Ok(())

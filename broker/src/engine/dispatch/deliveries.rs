@@ -144,7 +144,7 @@ impl Dispatcher {
         }
         if held.offer.is_some_and(|offer| !offer.is_reported) {
             store.note_sent_at(slot, began);
-            self.note_settled_in_window(store, reader);
+            self.note_settled_in_window(store, reader, settlement);
         }
         store.env.publish(News::Handled {
             queue,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use keelmq_protocol::limits::MAX_CREDIT;
 use keelmq_protocol::{Reason, Refusal};
 
+use super::window::Window;
 use super::{Consumer, Dispatcher, ReadHandle, Reader, ReaderKind};
 use crate::engine::api::{Call, Cancel, ConnectionId, Consume, Credit, Event, Flow, Reply};
 use crate::engine::messaging::expiry;
@@ -107,8 +108,13 @@ impl Dispatcher {
             byte_credit: 0,
             is_inhibited: false,
             is_paced: consume.flow != Flow::Credit { paced: false },
-            pull: matches!(consume.flow, Flow::Demand | Flow::Window).then(Default::default),
-            window: (consume.flow == Flow::Window).then(Default::default),
+            pull: matches!(consume.flow, Flow::Demand | Flow::Window { .. }).then(Default::default),
+            window: match consume.flow {
+                Flow::Window {
+                    acknowledges_on_receipt,
+                } => Some(Box::new(Window::new(acknowledges_on_receipt))),
+                _ => None,
+            },
             was_told_paced: consume.flow == Flow::Credit { paced: true },
             seniority,
         };

@@ -12,7 +12,7 @@ use keelmq_protocol::limits::MAX_CREDIT;
 
 use super::groups::Groups;
 use super::{Consumer, Dispatcher, Reader, ReaderKind};
-use crate::engine::api::{Call, DrainExtent, Reply};
+use crate::engine::api::{Call, DrainExtent, Reply, Settlement};
 use crate::engine::store::{Durable, Store};
 use crate::engine::timers::Timer;
 
@@ -23,6 +23,9 @@ const PATIENCE: Duration = Duration::from_millis(300);
 
 #[derive(Debug, Default)]
 pub(super) struct Window {
+    acknowledges_on_receipt: bool,
+    /// Its silence means that its handler is busy, and never that it waits for the rest of a batch.
+    never_batches: bool,
     delivered: u64,
     /// The settlements in the period from `period_start`, and in the last earlier one that had any.
     settled_now: u32,
@@ -45,6 +48,13 @@ pub(super) struct Window {
 }
 
 impl Window {
+    pub fn new(acknowledges_on_receipt: bool) -> Self {
+        Self {
+            acknowledges_on_receipt,
+            ..Self::default()
+        }
+    }
+
     fn size(&self) -> u32 {
         let recent = self.settled_now.max(self.settled_before);
         // Doubling the count of a period that has just begun lets a quick consumer reach its speed in few round trips.
@@ -117,7 +127,7 @@ impl Dispatcher {
             return;
         }
         pull.wanted = window.size().max(pull.waiting);
-        if !pull.has_free_handler() {
+        if !pull.has_free_handler() && !window.never_batches {
             store
                 .env
                 .timers
@@ -143,8 +153,15 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn note_settled_in_window(&mut self, store: &mut Store, call: Call) {
+    pub(super) fn note_settled_in_window(
+        &mut self,
+        store: &mut Store,
+        call: Call,
+        settlement: &Settlement,
+    ) {
         if let Some(window) = self.window(call) {
+            let is_in_unit = matches!(settlement, Settlement::Acknowledge { unit: Some(_) });
+            window.never_batches |= window.acknowledges_on_receipt && is_in_unit;
             window.note_settled(store.uptime());
             self.review_window(store, call);
         }
@@ -179,7 +196,7 @@ impl Dispatcher {
         if queue.lease.is_some() || queue.max_rate.is_some() {
             return;
         }
-        if now >= window.widens_at() && !pull.has_free_handler() {
+        if now >= window.widens_at() && !pull.has_free_handler() && !window.never_batches {
             window.widen(pull.untaken, now);
         }
         self.review_window(store, call);

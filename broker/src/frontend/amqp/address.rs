@@ -1,7 +1,7 @@
 //! What an AMQP address names.
 
 use keelmq_amqp::types::primitives::{Array, Symbol};
-use keelmq_protocol::{Address, Refusal, check_topic};
+use keelmq_protocol::{Address, Quoted, Reason, Refusal, check_topic};
 
 /// The broker announces it, and Qpid JMS then puts it before the name of each topic.
 pub const TOPIC_PREFIX: &str = "topic://";
@@ -17,6 +17,17 @@ pub enum Destination {
 impl Destination {
     /// `is_topic` says that the client has marked the address as a topic's in another way.
     pub fn parse(address: &str, is_topic: bool) -> Result<Self, Refusal> {
+        // IBM's classes put options there. In a topic they would silently make another topic.
+        if let Some((name, options)) = address.split_once('?')
+            && options.contains('=')
+        {
+            let text = format!(
+                "An address takes no options. Use {}, without {}.",
+                Quoted(name),
+                Quoted(options)
+            );
+            return Err(Refusal::new(Reason::OBJECT_NAME_ERROR, text));
+        }
         if let Some(topic) = address
             .strip_prefix(TOPIC_PREFIX)
             .or(is_topic.then_some(address))

@@ -180,8 +180,14 @@ impl Bridge {
             PeerEvent::Outcome {
                 deliveries,
                 state,
+                names_withdrawn,
                 is_settled,
-            } => consumers::settle(context, deliveries, state, is_settled),
+            } => {
+                if names_withdrawn {
+                    consumers::note_withdrawn(context, state.as_ref());
+                }
+                consumers::settle(context, deliveries, state, is_settled);
+            }
             PeerEvent::Detach { link, is_closed } => {
                 let last = self.release(link).filter(|_| is_closed);
                 let last = last.map_or(Operation::Barrier, |name| Operation::Unsubscribe { name });

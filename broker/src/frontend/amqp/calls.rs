@@ -58,6 +58,14 @@ impl Calls {
         }
     }
 
+    /// Whether the reply under this number does not depend on the messages before it.
+    pub fn may_overtake(&self, number: u64) -> bool {
+        matches!(
+            self.awaited.get(&number),
+            Some(Awaited::Open(_) | Awaited::Put(..) | Awaited::Settle(..))
+        )
+    }
+
     /// A consumer's number stays until [`Self::forget`].
     pub fn take(&mut self, number: u64) -> Option<Awaited> {
         let awaited = self.awaited.remove(&number)?;

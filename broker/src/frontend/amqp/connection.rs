@@ -21,7 +21,7 @@ use crate::frontend::socket_loop::{End, Protocol, SocketLoop, WRITE_SIZE};
 use crate::frontend::wire::{LINGER, Socket, Wire};
 use crate::server::acceptor::RemotePeer;
 use crate::server::connection::Connection;
-use crate::server::outbox::{Outbox, Unreadable};
+use crate::server::outbox::{Item, Outbox, Unreadable};
 use crate::server::port::SessionPort;
 use crate::server::shared_engine::stopping_refusal;
 
@@ -283,6 +283,13 @@ impl Protocol for Client {
             && let Some(item) = connection.next_item()?
         {
             bridge.handle_item(item);
+        }
+        // A client may wait for the outcome of a send before it reads on and opens its window.
+        if bridge.context.endpoint.is_blocked() {
+            for reply in connection.take_replies(|number| bridge.context.calls.may_overtake(number))
+            {
+                bridge.handle_item(Item::Event(reply));
+            }
         }
         bridge.context.endpoint.swap_output(out);
         Ok(())

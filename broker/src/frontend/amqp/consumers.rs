@@ -11,11 +11,11 @@ use keelmq_amqp::types::messaging::{
 use keelmq_amqp::types::performatives::Attach;
 use keelmq_amqp::types::transaction::{TransactionId, TransactionalState};
 use keelmq_amqp::{Error, LinkId, Sent};
-use keelmq_protocol::one_line;
+use keelmq_protocol::{Reason, one_line};
 
 use super::bridge::Context;
 use super::calls::Awaited;
-use super::errors::describe;
+use super::errors::{describe, refused};
 use super::inbound::integer;
 use super::source::{Request, describe_subscription};
 use crate::engine::{Cancel, Consume, Credit, DrainExtent, Flow, Operation, Reply, Settlement};
@@ -119,7 +119,9 @@ impl Consumer {
                 messages: 0,
                 bytes: u64::MAX,
             },
-            flow: Flow::Window,
+            flow: Flow::Window {
+                acknowledges_on_receipt: context.settings.is_qpid_jms,
+            },
             replaces: None,
         };
         self.number = context
@@ -233,6 +235,18 @@ fn modified(outcome: &Modified, delivered: Delivered, now: i64) -> Settlement {
         Settlement::BackOut { error: None }
     } else {
         Settlement::Decline
+    }
+}
+
+/// A transaction that accepts a message which has gone back to its queue must not commit, or its work is done twice.
+pub fn note_withdrawn(context: &mut Context, state: Option<&DeliveryState>) {
+    if let Some(DeliveryState::TransactionalState(state)) = state
+        && matches!(state.outcome, Some(Outcome::Accepted(_)))
+    {
+        let text = "It was accepted after its link had ended, so it is back on its queue.";
+        context
+            .transactions
+            .fail(&state.txn_id, &refused(Reason::UNKNOWN_DELIVERY, text));
     }
 }
 

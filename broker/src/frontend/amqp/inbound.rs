@@ -64,7 +64,9 @@ fn property_value(value: Value) -> PropertyValue {
         Value::Ubyte(value) => i16::from(value).into(),
         Value::Ushort(value) => i32::from(value).into(),
         Value::Uint(value) => i64::from(value).into(),
-        Value::Ulong(value) => i64::try_from(value).map_or((value as f64).into(), Into::into),
+        Value::Ulong(value) => {
+            i64::try_from(value).map_or_else(|_| value.to_string().into(), Into::into)
+        }
         Value::Float(value) => value.0.into(),
         Value::Double(value) => value.0.into(),
         Value::Timestamp(time) => time.milliseconds().into(),

@@ -205,6 +205,9 @@ impl Producer {
         }
         if !is_last {
             context.buffered += arriving.buffered();
+            context
+                .transactions
+                .set_arriving(self.id, delivery.transaction.as_ref());
             self.arriving = Some(arriving);
             return Ok(());
         }
@@ -223,6 +226,7 @@ impl Producer {
             .take()
             .unwrap_or(Arriving::Collecting(BytesMut::new()));
         context.buffered -= arriving.buffered();
+        context.transactions.set_arriving(self.id, None);
         arriving
     }
 

@@ -30,6 +30,8 @@ struct Transaction {
 pub struct Transactions {
     open: BTreeMap<u64, Transaction>,
     last_unit: u64,
+    /// For each link whose message has only partly arrived, that message's transaction.
+    arriving: BTreeMap<LinkId, u64>,
 }
 
 /// What a message to the coordinator leads to.
@@ -68,6 +70,14 @@ impl Transactions {
         if let Some(transaction) = self.open.get_mut(&unit) {
             transaction.operations = transaction.operations.saturating_add(1);
         }
+    }
+
+    /// Notes the transaction of the message that is arriving on a link. None says that no such message is.
+    pub fn set_arriving(&mut self, link: LinkId, id: Option<&TransactionId>) {
+        match id.and_then(|id| unit_of(id).ok()) {
+            Some(unit) => self.arriving.insert(link, unit),
+            None => self.arriving.remove(&link),
+        };
     }
 
     /// Makes the commit fail, because of a message that the front end has refused.
@@ -134,7 +144,9 @@ impl Transactions {
             failure,
             ..
         } = self.open.remove(&unit).ok_or_else(unknown)?;
-        match failure {
+        let is_unfinished = self.arriving.values().any(|other| *other == unit);
+        let unfinished = || is_unfinished.then(|| "It had only partly arrived.".to_owned());
+        match failure.or_else(unfinished) {
             _ if discharge.fail == Some(true) => Ok(Operation::Rollback { unit }),
             None => Ok(Operation::Commit { unit, operations }),
             Some(failure) => {

@@ -61,6 +61,16 @@ fn a_slow_consumer_holds_little_and_a_quick_one_holds_much() {
 }
 
 #[test]
+fn a_slow_handler_in_a_unit_of_work_is_not_taken_to_wait_for_a_batch() {
+    let mut shop = shop_with("", 100);
+    let consumer = shop.consume_by_window("Q");
+    let first = shop.offers(consumer).remove(0);
+    ack_in_unit(&mut shop, &first, 1);
+    shop.wait(MINUTE);
+    assert_eq!(bodies(&shop.offers(consumer)), ["1"]);
+}
+
+#[test]
 fn a_consumer_that_settles_whole_batches_waits_only_for_its_first() {
     let mut shop = shop_with("", 900);
     let consumer = shop.consume_by_window("Q");

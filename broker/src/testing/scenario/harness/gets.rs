@@ -136,7 +136,9 @@ impl Scenario {
                 messages: 1000,
                 bytes: u64::MAX,
             },
-            flow: Flow::Window,
+            flow: Flow::Window {
+                acknowledges_on_receipt: true,
+            },
             replaces: None,
         };
         let number = self.submit(Operation::Consume(consume));

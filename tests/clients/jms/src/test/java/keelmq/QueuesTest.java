@@ -119,6 +119,28 @@ class QueuesTest extends WithBroker {
         assertEquals(List.of("poison"), broker.bodies("Q"));
     }
 
+    @Test
+    void aMessageThatIsRecoveredTooOftenReachesTheBackoutQueue() throws Exception {
+        send("poison", "next");
+        String url = broker.url() + "?jms.redeliveryPolicy.maxRedeliveries=2";
+        try (JMSContext recovering = new JmsConnectionFactory(url).createContext(JMSContext.CLIENT_ACKNOWLEDGE)) {
+            JMSConsumer consumer = recovering.createConsumer(queue);
+            for (int attempt = 0; attempt < 3; attempt++) {
+                assertEquals("poison", next(consumer));
+                recovering.recover();
+            }
+            assertEquals("next", next(consumer));
+        }
+        assertEquals("poison", next(jms.createConsumer(jms.createQueue("BACK"))));
+    }
+
+    @Test
+    void anOptionAfterANameIsRefused() {
+        var refusal = assertThrows(InvalidDestinationRuntimeException.class,
+                () -> jms.createProducer().send(jms.createTopic("topic://sales?targetClient=1"), "x"));
+        assertHas(refusal.getMessage(), "takes no options");
+    }
+
     private static String bodyOf(Message message) {
         try {
             return message.getBody(String.class);
