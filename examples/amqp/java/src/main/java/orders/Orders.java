@@ -19,7 +19,10 @@ public class Orders {
     /** This bean is all that differs from an application for IBM MQ. */
     @Bean
     ConnectionFactory connectionFactory(@Value("${AMQP_URL:amqp://localhost:1414}") String url) {
-        return new CachingConnectionFactory(new JmsConnectionFactory(url));
+        var factory = new CachingConnectionFactory(new JmsConnectionFactory(url));
+        // A cached consumer would keep the messages that it has fetched ahead.
+        factory.setCacheConsumers(false);
+        return factory;
     }
 
     /** Spring Boot commits when this returns, and rolls back if it throws. */
