@@ -330,6 +330,12 @@ async fn a_new_connection_takes_over_from_a_stalled_one_which_can_no_longer_comm
 }
 
 #[tokio::test]
+async fn a_channel_has_quick_heartbeats_even_if_its_ends_ask_for_none_or_for_the_default() {
+    let pair = Pair::running("ALTER CHL(C) CHLTYPE(SDR) HBINT(0)", "").await;
+    assert_eq!(status(&pair.a).await["hbint"], 8);
+}
+
+#[tokio::test]
 async fn heartbeats_find_a_silent_link() {
     let pair = Pair::running(
         "ALTER CHL(C) CHLTYPE(SDR) HBINT(1)",

@@ -58,7 +58,7 @@ async fn a_message_crosses_whole_in_batches_of_the_agreed_size() {
             "batchsz", "maxmsgl", "hbint", "msgs", "batches", "xbatchsz", "curmsgs",
         ]
         .map(|name| status[name].as_u64().unwrap());
-        assert_eq!(figures, [10, 1 << 20, 9, 100, 10, 10, 0], "{status}");
+        assert_eq!(figures, [10, 1 << 20, 8, 100, 10, 10, 0], "{status}");
         assert!(
             status["status"] == "RUNNING"
                 && status["rqmname"] == partner

@@ -13,7 +13,7 @@ mod shared {
     pub const TRPTYPE: Attribute = row("TRPTYPE", Choice(&["TCP"]), "TCP", "The transport.");
     pub const MAXMSGL: Attribute = row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body, or 0 for the queue manager's. The ends use the lower. Past it, 2218.");
     pub const BATCHSZ: Attribute = row("BATCHSZ", Number(1, 9999), "50", "The most messages in one commit. The ends use the lower, and MAXUMSGS caps it.");
-    pub const HBINT: Attribute = row("HBINT", Number(0, 999_999), "300", "Seconds between heartbeats. The ends use the higher, or none if either has 0. Two silent intervals end the connection.");
+    pub const HBINT: Attribute = row("HBINT", Number(0, 999_999), "300", "Seconds between heartbeats. 0 and any value above 8 mean 8, and the ends use the higher. Two silent intervals end the connection.");
     pub const NPMSPEED: Attribute = row("NPMSPEED", Choice(&["FAST", "NORMAL"]), "FAST", "If both ends are FAST, non-persistent messages take no number, wait for no disk, and can be lost.");
     pub const USEDLQ: Attribute = row("USEDLQ", YES_NO, "YES", "NO keeps an undeliverable message at the head of the transmission queue, so that none overtakes it.");
     pub const SEQWRAP: Attribute = row("SEQWRAP", Number(100, MANY), "999999999", "Sequence numbers have 64 bits, and never wrap.").role(Role::NoEffect);

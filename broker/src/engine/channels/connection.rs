@@ -75,12 +75,18 @@ impl ChannelConnection {
     }
 }
 
+/// A dead partner is noticed after at most 2¼ intervals, so this keeps that below 20 s whatever HBINT says.
+const LONGEST_HEARTBEAT: Duration = Duration::from_secs(8);
+
 pub fn terms_of(store: &Store, channel: ChannelDef) -> Terms {
+    let heartbeat = channel
+        .heartbeat
+        .map_or(LONGEST_HEARTBEAT, |asked| asked.min(LONGEST_HEARTBEAT));
     let qmgr = store.qmgr();
     Terms {
         max_length: store.catalog().max_length_of(channel).min(qmgr.max_length) as u32,
         batch_size: channel.batch_size.min(qmgr.max_uncommitted) as u32,
-        heartbeat: channel.heartbeat.unwrap_or_default().as_secs() as u32,
+        heartbeat: heartbeat.as_secs() as u32,
         fast: channel.is_fast,
     }
 }
