@@ -311,7 +311,11 @@ impl Dispatcher {
             consumer.message_credit = consumer.message_credit.saturating_sub(1);
             consumer.byte_credit -= i64::from(length);
             self.note_delivery_in_window(store, call);
-            self.give_up_turn(call);
+            let has_credit = self.consumer(call).is_some_and(|it| it.has_credit());
+            // A consumer that waits alone would get the same place again.
+            if !has_credit || self.queue(queue).waiting.len() > 1 {
+                self.give_up_turn(call);
+            }
             self.take_turn(store, call);
         } else {
             self.remove_reader(store, call);
