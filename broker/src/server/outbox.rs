@@ -19,6 +19,10 @@ use crate::journal::{Envelope, Id};
 const READ_AHEAD: u32 = 1 << 20;
 
 /// The next thing for a front end to send.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is never stored, and a box would be allocated for each message"
+)]
 pub enum Item {
     /// A reply or a signal.
     Event(Event),

@@ -1,5 +1,7 @@
 //! Gets, consumers, browsers and subscriptions with selectors.
 
+use std::time::Duration;
+
 use keelmq_protocol::{Reason, Selector};
 
 use super::{MINUTE, Put, SECOND, Scenario, assert_refused};
@@ -49,7 +51,7 @@ fn nothing_is_delivered_or_denied_before_the_scan_has_got_that_far() {
     shop.store(order("old", "eu").priority(5));
     shop.holds_scans = true;
     select_eu(&mut shop);
-    let get = shop.send_get("EU", Selector::default(), Some(0 * SECOND));
+    let get = shop.send_get("EU", Selector::default(), Some(Duration::ZERO));
     shop.store(order("new", "eu"));
     shop.wait(MINUTE);
     assert!(shop.answer(get.number).is_none());
