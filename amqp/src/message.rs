@@ -124,10 +124,16 @@ pub fn starts_with_body(bytes: &[u8]) -> bool {
     Section::at(bytes).is_ok_and(|section| section.kind.is_body())
 }
 
-/// Whether an encoded body is one map, as that of a JMS `MapMessage` is.
-pub fn is_map(bytes: &[u8]) -> bool {
-    Section::at(bytes)
-        .is_ok_and(|section| section.kind == Kind::Value && matches!(section.code, 0xc1 | 0xd1))
+/// The `x-opt-jms-msg-type` of an encoded body, if it is that of a `MapMessage` or a `StreamMessage`.
+pub fn jms_type_of(bytes: &[u8]) -> Option<i8> {
+    const MAP: i8 = 2;
+    const STREAM: i8 = 4;
+    let section = Section::at(bytes).ok()?;
+    match (section.kind, section.code) {
+        (Kind::Value, 0xc1 | 0xd1) => Some(MAP),
+        (Kind::Sequence, _) => Some(STREAM),
+        _ => None,
+    }
 }
 
 /// The sections before the body.

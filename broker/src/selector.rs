@@ -105,7 +105,10 @@ impl Expression {
 
     /// Only true selects. False and unknown do not.
     pub fn selects(&self, message: &Subject) -> bool {
-        self.root.test(message) == Some(true)
+        match self.only_correl_id() {
+            Some(id) => message.has_correl_id(&id),
+            None => self.root.test(message) == Some(true),
+        }
     }
 
     /// Roughly the bytes that a test reads, for a message whose envelope has this length.
@@ -119,7 +122,9 @@ impl Expression {
             return None;
         };
         match (&**left, &**right) {
-            (Node::Field(Field::CorrelationId), Node::Text(text)) => Some(correl_id_of_text(text)),
+            (Node::Field(Field::CorrelationId), Node::Text(text)) => {
+                Some(correl_id_of_text(text).for_matching())
+            }
             _ => None,
         }
     }

@@ -69,6 +69,18 @@ pub enum CorrelId {
 }
 
 impl CorrelId {
+    /// The form in which a get compares it. JMS writes 24 bytes as `ID:` and 48 digits, and that text matches them.
+    pub fn for_matching(self) -> Self {
+        match &self {
+            Self::Id(_) => self,
+            Self::Text(text) => text
+                .strip_prefix("ID:")
+                .unwrap_or(text)
+                .parse()
+                .map_or(self, Self::Id),
+        }
+    }
+
     /// Refuses a text that is too long.
     pub fn check(&self) -> Result<(), Refusal> {
         match self {

@@ -96,6 +96,12 @@ impl<'a> Subject<'a> {
         self.searched.get()
     }
 
+    /// It compares as the index of a queue does.
+    pub(super) fn has_correl_id(&self, wanted: &CorrelId) -> bool {
+        let id = self.envelope.correl_id.clone();
+        id.is_some_and(|id| id.for_matching() == *wanted)
+    }
+
     /// None is null.
     pub(super) fn value_of(&self, field: &Field) -> Option<Value<'a>> {
         let envelope = self.envelope;

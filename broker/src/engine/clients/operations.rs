@@ -92,6 +92,13 @@ impl Operation {
     }
 }
 
+fn for_matching(selector: Selector) -> Selector {
+    Selector {
+        correl_id: selector.correl_id.map(CorrelId::for_matching),
+        ..selector
+    }
+}
+
 fn check_has_no_selector(has_selector: bool) -> Result<(), Refusal> {
     if has_selector {
         let text = "A handle with a selector takes no listing, and no get by id. Put the id in the selector, or open the queue without one.";
@@ -309,7 +316,7 @@ impl Clients {
                 let mut handle = self.read_handle(services, id, handle)?;
                 if selector != Selector::default() {
                     check_has_no_selector(handle.wanted != Wanted::ANY)?;
-                    handle.wanted = Wanted::Ids(selector);
+                    handle.wanted = Wanted::Ids(for_matching(selector));
                 }
                 services
                     .dispatcher
@@ -380,7 +387,8 @@ impl Clients {
                     .extend_lease(services.store, id, delivery, length)?;
                 done_at_once()
             }
-            Operation::Browse(page) => {
+            Operation::Browse(mut page) => {
+                page.selector = for_matching(page.selector);
                 let queue = connection.readable_queue(services, page.handle, Rights::BROWSE)?;
                 let selector = connection.handle(page.handle)?.selector.clone();
                 browse::browse(

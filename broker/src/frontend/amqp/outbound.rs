@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use keelmq_amqp::encode;
-use keelmq_amqp::message::{Wrapping, is_map, starts_with_body, write_data_prefix};
+use keelmq_amqp::message::{Wrapping, jms_type_of, starts_with_body, write_data_prefix};
 use keelmq_amqp::types::messaging::{
     ApplicationProperties, Header, MessageAnnotations, MessageId as AmqpId, Priority, Properties,
 };
@@ -14,8 +14,6 @@ use super::inbound::{ID_PREFIX, correl_id};
 
 /// The value of `x-opt-jms-reply-to` for a queue.
 const JMS_QUEUE: i8 = 0;
-/// The value of `x-opt-jms-msg-type` for a `MapMessage`.
-const JMS_MAP_MESSAGE: i8 = 2;
 
 /// What is sent around a stored body.
 pub struct Outbound {
@@ -72,7 +70,8 @@ impl Outbound {
             after = Bytes::copy_from_slice(wrapping.footer);
         } else {
             before.truncate(header_length);
-            write_native_annotations(descriptor, has_sections && is_map(start), &mut before);
+            let jms_type = jms_type_of(start).filter(|_| has_sections);
+            write_native_annotations(descriptor, jms_type, &mut before);
             write_native_head(stamp, descriptor, stored_expiry, &mut before);
             if !has_sections {
                 write_data_prefix(&mut before, length);
@@ -126,18 +125,18 @@ fn user_id(stamp: &Stamp) -> Option<Binary> {
     (!stamp.user.is_empty()).then(|| stamp.user.as_bytes().to_vec().into())
 }
 
-/// Without these, Qpid JMS takes the reply-to of a publication for a topic, and a map for a Java object.
-fn write_native_annotations(descriptor: &Descriptor, is_map: bool, out: &mut Vec<u8>) {
+/// Without these, Qpid JMS takes the reply-to of a publication for a topic, and a map or a stream for a Java object.
+fn write_native_annotations(descriptor: &Descriptor, jms_type: Option<i8>, out: &mut Vec<u8>) {
     let mut annotations = MessageAnnotations::default();
     if descriptor.reply_to.is_some() {
         annotations
             .0
             .insert("x-opt-jms-reply-to".into(), Value::Byte(JMS_QUEUE));
     }
-    if is_map {
+    if let Some(jms_type) = jms_type {
         annotations
             .0
-            .insert("x-opt-jms-msg-type".into(), Value::Byte(JMS_MAP_MESSAGE));
+            .insert("x-opt-jms-msg-type".into(), Value::Byte(jms_type));
     }
     if !annotations.0.is_empty() {
         encode(&annotations, out);

@@ -121,6 +121,25 @@ fn a_correlation_id_alone_needs_no_scan() {
 }
 
 #[test]
+fn a_correlation_id_in_the_spelling_of_ibms_jms_matches_its_bytes_both_ways() {
+    let mut shop = shop();
+    let digits = "4d".repeat(24);
+    let spelled = format!("ID:{digits}");
+    shop.store(order("text", "eu").correl_id(&spelled));
+    shop.store(order("bytes", "eu").correl_id(&digits));
+    shop.select("MINE", "Q", &format!("JMSCorrelationID = '{spelled}'"))
+        .unwrap();
+    assert_eq!(shop.bodies("MINE"), ["text", "bytes"]);
+    for (id, body) in [(digits, "text"), (spelled, "bytes")] {
+        let selector = Selector {
+            message_id: None,
+            correl_id: Some(id.into()),
+        };
+        assert_eq!(shop.try_get("Q", selector).unwrap().unwrap().body, body);
+    }
+}
+
+#[test]
 fn a_browser_sees_only_matches() {
     let mut shop = shop();
     shop.store_all((0..600).map(|_| order("other", "us")));

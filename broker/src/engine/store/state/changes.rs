@@ -96,7 +96,7 @@ impl State {
         if let Some(correl_id) = &envelope.correl_id {
             self.messages
                 .correl_ids
-                .insert(slot, Arc::new(correl_id.clone()));
+                .insert(slot, Arc::new(correl_id.clone().for_matching()));
         }
         if !envelope.extension.is_empty() {
             self.messages.extended.insert(slot);

@@ -13,6 +13,7 @@ import jakarta.jms.JMSContext;
 import jakarta.jms.JMSException;
 import jakarta.jms.MapMessage;
 import jakarta.jms.Message;
+import jakarta.jms.StreamMessage;
 import jakarta.jms.TemporaryQueue;
 import jakarta.jms.TextMessage;
 import java.util.ArrayList;
@@ -82,6 +83,12 @@ class MessagesTest extends WithBroker {
         assertEquals(17L, consumer.receiveBody(Long.class));
         assertNull(consumer.receive().getBody(Object.class));
         assertEquals(1, ((MapMessage) consumer.receive()).getInt("n"));
+
+        StreamMessage stream = jms.createStreamMessage();
+        stream.writeInt(7);
+        jms.createProducer().send(jms.createQueue("BACK"), stream);
+        broker.run(broker.run("", "browse", "BACK", "--json"), "put", "Q", "--json");
+        assertEquals(7, ((StreamMessage) consumer.receive()).readInt());
     }
 
     @Test
