@@ -47,7 +47,10 @@ pub async fn put_all(
     for body in bodies {
         receipts.push(producer.send(body).await.unwrap());
     }
-    futures_util::future::try_join_all(receipts).await.unwrap();
+    // Joining them all would poll every one again each time that the runtime makes the task yield.
+    for receipt in receipts {
+        receipt.await.unwrap();
+    }
 }
 
 pub async fn take(queue: &Queue) -> Delivery {
