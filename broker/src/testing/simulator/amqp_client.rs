@@ -49,6 +49,8 @@ struct Message {
 struct Work {
     sent: Vec<usize>,
     received: Vec<usize>,
+    /// A message that came again, because the broker had refused its acknowledgement. The commit must then fail.
+    returned: Option<usize>,
 }
 
 #[derive(Default)]
@@ -217,8 +219,8 @@ impl AmqpClient {
                 self.session.accepting.insert(
                     delivery,
                     Work {
-                        sent: Vec::new(),
                         received: vec![number],
+                        ..Work::default()
                     },
                 );
                 self.peer
@@ -328,6 +330,7 @@ impl AmqpClient {
                 session.transaction = Some((declared.txn_id, Work::default()));
             }
             DeliveryState::Accepted(_) => {
+                assert_eq!(work.returned, None, "a commit has doubled this message");
                 self.note(&work, Known::Yes);
                 for &number in &work.received {
                     let group = self.messages[number].group;
@@ -374,14 +377,13 @@ impl AmqpClient {
             "message {number} was refused or rolled back"
         );
         assert_ne!(message.is_removed, Known::Yes, "message {number} came back");
-        let in_transaction = self
-            .session
-            .transaction
-            .iter()
-            .flat_map(|(_, work)| &work.received);
-        let held = self.session.held.iter().map(|(_, held)| held);
+        if let Some((_, work)) = &mut self.session.transaction
+            && work.received.contains(&number)
+        {
+            work.returned = Some(number);
+        }
         assert!(
-            held.chain(in_transaction).all(|other| *other != number),
+            self.session.held.iter().all(|(_, held)| *held != number),
             "message {number} is doubled"
         );
         message.is_stored = Known::Yes;
