@@ -5,10 +5,10 @@
 
 use crate::disk::Disk;
 use crate::files::{OrFail, segment_name, summary_name, summary_only_name};
-use crate::format::BLOCK;
+use crate::format::{BLOCK, FrameHeader, Layout};
 use crate::inspect::first_frame;
-use crate::manifest::{self, Manifest, Span};
-use crate::{Error, Summary};
+use crate::manifest::{Manifest, Owner, Span};
+use crate::{Error, Position, Summary};
 
 /// The part of a log that a backup takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,6 +55,9 @@ pub fn back_up(
             )?,
             Err(_) => {
                 read.or_fail_segment(from, "read", number)?;
+                if number == last {
+                    check_reaches(from, &layout, Position::new(last, end), &bytes)?;
+                }
                 write(&segment_name(number), &bytes, size as usize)?;
                 if let Some(summary) = Summary::read(from, &layout, number, &summary_name(number))
                     .filter(|_| number < last)
@@ -75,8 +78,30 @@ pub fn back_up(
             last,
             last_index,
         },
+        Owner::SingleBroker,
     )?;
-    to.rename(manifest::DRAFT, manifest::NAME)
-        .and_then(|()| to.sync_directory())
-        .or_fail(to, "rename", manifest::DRAFT)
+    Manifest::publish_draft(to)
+}
+
+/// The folder may be that of a group member which is not the leader, and which lacks the last frames.
+fn check_reaches(
+    disk: &dyn Disk,
+    layout: &Layout,
+    end: Position,
+    bytes: &[u8],
+) -> Result<(), Error> {
+    let salt = layout.salt(end.segment());
+    let mut next = Position::new(end.segment(), BLOCK);
+    while next < end {
+        let header = FrameHeader::decode(salt, next, &bytes[next.offset() as usize..]);
+        match header.filter(|header| !header.is_closing()) {
+            Some(header) => next = header.next_start(),
+            None => {
+                return Err(Error::Behind {
+                    file: disk.path_of(&segment_name(end.segment())),
+                });
+            }
+        }
+    }
+    Ok(())
 }

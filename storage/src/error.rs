@@ -44,6 +44,16 @@ pub enum Error {
         offset: u32,
         why: String,
     },
+    #[error(
+        "{folder} belongs to a member of a group. Start it with the group's `members` and `group-key`. \
+         If the other members are lost for good, run `keelmq group force --data DIR --accept-loss`"
+    )]
+    BelongsToGroup { folder: String },
+    #[error(
+        "{file} lacks frames that the broker has confirmed. In a group, run this on the leader's host. \
+         Otherwise the file is damaged"
+    )]
+    Behind { file: String },
     #[error("the file of segment {segment} was reused before this record was read")]
     Recycled { segment: u32 },
     #[error("an earlier write to the log failed, and is never tried again")]
@@ -54,6 +64,25 @@ impl Error {
     /// Whether a file was not there.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
+    }
+
+    /// Whether the log's own bytes are wrong, missing or unreadable.
+    pub fn is_damage(&self) -> bool {
+        matches!(
+            self,
+            Self::Damaged { .. } | Self::Missing { .. } | Self::Io { action: "read", .. }
+        )
+    }
+
+    /// What is wrong, without the remedies for a single broker. A group member has others.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::Damaged { file, offset, what } => {
+                format!("{file} is damaged at byte {offset}: {what}")
+            }
+            Self::Missing { file } => format!("{file} is missing"),
+            other => other.to_string(),
+        }
     }
 
     /// Whether the file system had no room.

@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::disk::{Disk, File};
-use crate::{Error, Position, SegmentSize};
+use crate::{Error, Extent, Position, SegmentSize};
 
 pub(crate) fn segment_name(number: u32) -> String {
     format!("{number:010}.seg")
@@ -77,6 +77,14 @@ pub(crate) fn damaged(disk: &dyn Disk, at: Position, what: &'static str) -> Erro
         file: disk.path_of(&segment_name(at.segment())),
         offset: at.offset(),
         what,
+    }
+}
+
+pub(crate) fn unreadable(disk: &dyn Disk, record: Extent, why: String) -> Error {
+    Error::Unreadable {
+        file: disk.path_of(&segment_name(record.start().segment())),
+        offset: record.start().offset(),
+        why,
     }
 }
 

@@ -105,6 +105,8 @@ pub(crate) struct FrameHeader {
     /// Of the header and the records, without the padding. A closing frame has no records.
     pub length: u32,
     pub index: u64,
+    /// The Raft term of the leader that made it. A single broker writes 0.
+    pub term: u64,
     /// The highest position known to be synced when this frame was written.
     pub synced: u64,
 }
@@ -115,11 +117,10 @@ impl FrameHeader {
     }
 
     pub fn encode(&self, salt: u32, out: &mut BytesMut) {
-        const TERM: u64 = 0;
         let start = out.len();
         out.put_u64_le(self.start.to_bits());
         out.put_u64_le(self.index);
-        out.put_u64_le(TERM);
+        out.put_u64_le(self.term);
         out.put_u64_le(self.synced);
         out.put_u32_le(self.length);
         out.put_bytes(0, 8);
@@ -128,25 +129,31 @@ impl FrameHeader {
 
     /// Reads the header that belongs at `start`, from a block.
     pub fn decode(salt: u32, start: Position, block: &[u8]) -> Option<Self> {
-        let (mut fields, mut sum) = block
+        let (fields, mut sum) = block
             .get(..FRAME_HEADER as usize)?
             .split_at(FRAME_HEADER as usize - 4);
         let intact = checksum(salt ^ start.offset(), fields) == sum.get_u32_le();
-        if !intact || fields.get_u64_le() != start.to_bits() {
-            return None;
-        }
-        let index = fields.get_u64_le();
-        let _term = fields.get_u64_le();
-        let synced = fields.get_u64_le();
-        let length = fields.get_u32_le();
+        Self::decode_unchecked(block).filter(|header| intact && header.start == start)
+    }
+
+    /// Reads a header without testing its checksum.
+    pub fn decode_unchecked(block: &[u8]) -> Option<Self> {
+        let mut fields = block.get(..FRAME_HEADER as usize)?;
+        let header = Self {
+            start: Position::from_bits(fields.get_u64_le()),
+            index: fields.get_u64_le(),
+            term: fields.get_u64_le(),
+            synced: fields.get_u64_le(),
+            length: fields.get_u32_le(),
+        };
         (FRAME_HEADER..=MAX_FRAME)
-            .contains(&length)
-            .then_some(Self {
-                start,
-                length,
-                index,
-                synced,
-            })
+            .contains(&header.length)
+            .then_some(header)
+    }
+
+    /// Where the next frame of the same segment starts.
+    pub fn next_start(&self) -> Position {
+        self.start.plus(self.length.next_multiple_of(BLOCK))
     }
 
     /// Whether a block that fails [`Self::decode`] was once this frame, and not older bytes.

@@ -7,6 +7,8 @@
 //! - the [`Reader`] returns a record, from recent frames or from disk;
 //! - the [`SegmentManager`] prepares, summarises and frees segment files.
 //!
+//! A member of a group opens its log as a [`MemberLog`], which takes frames that a leader has encoded.
+//!
 //! The crate starts no thread and reads no clock. `docs/storage.md` gives the format.
 #![warn(missing_docs)]
 
@@ -20,6 +22,7 @@ mod format;
 mod inspect;
 mod manager;
 mod manifest;
+mod member;
 mod pool;
 mod position;
 mod reader;
@@ -37,6 +40,10 @@ pub use error::Error;
 pub use format::SegmentSize;
 pub use inspect::{Findings, Inspector, Problem, Severity};
 pub use manager::{Inventory, SegmentManager};
+pub use member::{
+    Contents, EncodedFrame, Frames, LogEnd, MemberLog, Opened, Outline, Retention, Staging,
+    leave_group,
+};
 pub use position::{Extent, Position};
 pub use reader::{Pinned, Reader, Record};
 pub use recovery::{Log, NewLog, TornTail, open};

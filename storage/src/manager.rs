@@ -13,9 +13,8 @@ use crate::files::{
     OrFail, TORN, UNREADABLE, has_room, remove_if_there, segment_name, summary_name,
     summary_only_name,
 };
-use crate::scan::summarise;
 use crate::shared::Files;
-use crate::{Error, Segment, SegmentSize, Summary};
+use crate::{Error, Retention, Segment, SegmentSize, Summary};
 
 /// Above this typical frame length, zeroing a spare costs more disk bandwidth than it saves the
 /// writer.
@@ -45,6 +44,8 @@ pub struct SegmentManager {
     files: Arc<Files>,
     /// Segments that have left the log and still have their files, oldest first.
     freed: VecDeque<Arc<Segment>>,
+    /// In a group: the segments that the leader has given up, and that the log keeps for other members.
+    released: BTreeMap<u32, Arc<Segment>>,
     unreadable: BTreeSet<u32>,
     summary_lengths: BTreeMap<u32, u64>,
     /// The lengths of the torn and the unreadable files, by name.
@@ -66,6 +67,7 @@ impl SegmentManager {
             kept_files: kept_files.collect(),
             files,
             freed: VecDeque::new(),
+            released: BTreeMap::new(),
             unreadable: BTreeSet::new(),
             summary_lengths,
             ballast: Ballast::Missing,
@@ -81,7 +83,11 @@ impl SegmentManager {
     /// Counts the files.
     pub fn inventory(&self) -> Inventory {
         let Files {
-            disk, layout, pool, ..
+            disk,
+            layout,
+            pool,
+            retention,
+            ..
         } = &*self.files;
         let pinned = self.freed.len() as u64 * u64::from(layout.segment_size.bytes());
         let ballast = if self.ballast == Ballast::Held {
@@ -90,9 +96,11 @@ impl SegmentManager {
             0
         };
         let torn = self.kept_files.keys().filter(|name| name.ends_with(TORN));
+        let in_use = retention.as_deref().map_or(0, Retention::released_before);
+        let summaries = self.summary_lengths.range(in_use..);
         Inventory {
             last_spare: pool.lock().last_number(),
-            extra_bytes: pinned + self.summary_lengths.values().sum::<u64>(),
+            extra_bytes: pinned + summaries.map(|(_, length)| length).sum::<u64>(),
             idle_bytes: ballast + self.kept_files.values().sum::<u64>(),
             torn_files: torn.map(|name| disk.path_of(name)).collect(),
             space: disk.space().ok().filter(|space| space.total > 0),
@@ -224,7 +232,7 @@ impl SegmentManager {
             return Ok(false);
         }
         unsummarised.lock().pop_front();
-        let summary = in_memory.map_or_else(|| summarise(&**disk, layout, segment), Ok)?;
+        let summary = in_memory.map_or_else(|| self.files.summarise(segment), Ok)?;
         summary.store(&**disk, layout)?;
         self.summary_lengths.insert(segment, summary.file_length());
         Ok(true)
@@ -245,7 +253,7 @@ impl SegmentManager {
             .and_then(|(_, summary)| summary.clone());
         in_memory
             .or_else(|| Summary::read(&**disk, layout, segment, &summary_name(segment)))
-            .map_or_else(|| summarise(&**disk, layout, segment), Ok)
+            .map_or_else(|| self.files.summarise(segment), Ok)
     }
 
     /// Keeps a segment's file for an operator once it is freed, because the disk could not read all of it.
@@ -254,7 +262,45 @@ impl SegmentManager {
     }
 
     /// Takes the oldest segments out of the log. [`Self::recycle_next`] then deals with their files.
+    ///
+    /// In a group they are only released, and stay in the log until [`Retention::allow_freeing`].
     pub fn free(&mut self, oldest: Vec<Arc<Segment>>) -> Result<(), Error> {
+        let Some(retention) = &self.files.retention else {
+            return self.free_now(oldest);
+        };
+        for segment in oldest {
+            retention.release_before(segment.number() + 1);
+            self.released.insert(segment.number(), segment);
+        }
+        Ok(())
+    }
+
+    /// Whether other members hold this log too.
+    pub fn is_replicated(&self) -> bool {
+        self.files.retention.is_some()
+    }
+
+    fn free_released(&mut self, is_short: bool) -> Result<(), Error> {
+        let Some(retention) = &self.files.retention else {
+            return Ok(());
+        };
+        if is_short {
+            retention.note_shortage();
+        }
+        let first = self.files.manifest.lock().span().first;
+        let unwanted: Vec<_> = (first..retention.free_before())
+            .map(|number| {
+                let pinned = self.released.remove(&number);
+                pinned.unwrap_or_else(|| Segment::new(number))
+            })
+            .collect();
+        if unwanted.is_empty() {
+            return Ok(());
+        }
+        self.free_now(unwanted)
+    }
+
+    fn free_now(&mut self, oldest: Vec<Arc<Segment>>) -> Result<(), Error> {
         let Files {
             disk,
             manifest,
@@ -285,6 +331,7 @@ impl SegmentManager {
     /// Makes one freed segment a spare, or deletes it if there are spares up to `keep_through`. Returns false if
     /// there is none. A segment that a reader has pinned waits, unless space `is_short` or too many wait.
     pub fn recycle_next(&mut self, keep_through: u32, is_short: bool) -> Result<bool, Error> {
+        self.free_released(is_short)?;
         let Files {
             disk,
             layout,

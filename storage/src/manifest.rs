@@ -19,6 +19,15 @@ const COPY: &str = "manifest.copy";
 
 const MAGIC: &[u8; 8] = b"KEELMQMF";
 const SLOT_LENGTH: usize = 64;
+/// Added to the version in a group member's manifest, so that a release without groups refuses the folder.
+const MEMBER_FLAG: u32 = 1 << 16;
+
+/// Who may write a log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    SingleBroker,
+    GroupMember,
+}
 
 /// The segments of the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,13 +43,17 @@ struct Slot {
     generation: u64,
     layout: Layout,
     span: Span,
+    owner: Owner,
 }
 
 impl Slot {
     fn encode(&self) -> BytesMut {
         let mut block = aligned(BLOCK as usize);
         block.put_slice(MAGIC);
-        block.put_u32_le(VERSION);
+        block.put_u32_le(match self.owner {
+            Owner::SingleBroker => VERSION,
+            Owner::GroupMember => VERSION | MEMBER_FLAG,
+        });
         block.put_u64_le(self.generation);
         block.put_slice(&self.layout.identity);
         block.put_u32_le(self.layout.secret);
@@ -67,11 +80,16 @@ impl Slot {
     fn decode(block: &[u8]) -> Result<Self, Option<u32>> {
         let (covered, mut sum) = block[..SLOT_LENGTH].split_at(SLOT_LENGTH - 4);
         let mut fields = covered.strip_prefix(MAGIC).ok_or(None)?;
-        match fields.get_u32_le() {
+        let version = fields.get_u32_le();
+        match version & !MEMBER_FLAG {
             VERSION if checksum(0, covered) == sum.get_u32_le() => {}
             VERSION => return Err(None),
             other => return Err(Some(other)),
         }
+        let owner = match version & MEMBER_FLAG {
+            0 => Owner::SingleBroker,
+            _ => Owner::GroupMember,
+        };
         let generation = fields.get_u64_le();
         let identity = fields.get_u128_le().to_le_bytes();
         let secret = fields.get_u32_le();
@@ -89,6 +107,7 @@ impl Slot {
                 segment_size,
             },
             span,
+            owner,
         })
     }
 }
@@ -103,15 +122,23 @@ pub(crate) struct Manifest {
 
 impl Manifest {
     /// Writes the manifest of a new log, under its draft name.
-    pub fn draft(disk: &dyn Disk, layout: Layout, span: Span) -> Result<(), Error> {
+    pub fn draft(disk: &dyn Disk, layout: Layout, span: Span, owner: Owner) -> Result<(), Error> {
         Slot {
             generation: 1,
             layout,
             span,
+            owner,
         }
         .write_file(disk, DRAFT)?;
         disk.sync_directory()
             .or_fail(disk, "sync the folder of", DRAFT)
+    }
+
+    /// Gives the draft its real name, durably.
+    pub fn publish_draft(disk: &dyn Disk) -> Result<(), Error> {
+        disk.rename(DRAFT, NAME)
+            .and_then(|()| disk.sync_directory())
+            .or_fail(disk, "rename", DRAFT)
     }
 
     pub fn read(disk: &dyn Disk) -> Result<Self, Error> {
@@ -191,6 +218,16 @@ impl Manifest {
 
     pub fn span(&self) -> Span {
         self.current.span
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.current.owner
+    }
+
+    /// Returns once both slots are durable.
+    pub fn set_owner(&mut self, disk: &dyn Disk, owner: Owner) -> Result<(), Error> {
+        self.current.owner = owner;
+        self.update(disk, |_| {})
     }
 
     /// Changes the span, and returns once both slots are durable.

@@ -29,6 +29,10 @@ impl Position {
     pub(crate) fn to_bits(self) -> u64 {
         self.0
     }
+
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
 }
 
 /// Where one record lies. It is packed, because the broker keeps one for every queued message.

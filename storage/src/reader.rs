@@ -83,6 +83,13 @@ impl Reader {
                 })),
             }
         }
+        if let Some(retention) = &self.files.retention {
+            for (record, result) in records.iter().zip(&results) {
+                if let Err(error) = result {
+                    retention.note_failed_read(record.segment.number(), error);
+                }
+            }
+        }
         results
     }
 

@@ -11,15 +11,16 @@ use parking_lot::Mutex;
 
 use crate::disk::{Disk, File};
 use crate::files::{
-    OrFail, TORN, damaged, numbers_in, segment_name, summary_name, summary_only_name,
+    OrFail, TORN, damaged, numbers_in, segment_name, summary_name, summary_only_name, unreadable,
 };
 use crate::format::{BLOCK, FrameHeader, Layout, aligned};
-use crate::manifest::{self, Manifest, Span};
+use crate::manifest::{self, Manifest, Owner, Span};
 use crate::pool::{Pool, write_zeroes};
 use crate::scan::{Ending, Scan, scan, summarise};
 use crate::shared::Files;
 use crate::{
-    Error, Extent, Position, Reader, SegmentManager, SegmentSize, Summary, Tail, Writer, ballast,
+    Error, Extent, Position, Reader, Retention, SegmentManager, SegmentSize, Summary, Tail, Writer,
+    ballast,
 };
 
 /// What a log needs if it does not exist yet.
@@ -61,31 +62,58 @@ pub fn open(
     new: NewLog,
     mut replay: impl FnMut(Extent, &[u8]) -> Result<(), String>,
 ) -> Result<Log, Error> {
-    let list = || disk.list().or_fail(&*disk, "list", "");
-    let mut names = list()?;
+    let names = disk.list().or_fail(&*disk, "list", "")?;
     if !names.iter().any(|name| name == manifest::NAME) {
         create(&*disk, &names, new)?;
-        names = list()?;
     }
-    let mut manifest = Manifest::read(&*disk)?;
+    let manifest = Manifest::read(&*disk)?;
+    if manifest.owner() == Owner::GroupMember {
+        return Err(Error::BelongsToGroup {
+            folder: disk.path_of(""),
+        });
+    }
+    recover(disk, manifest, Purpose::Replay(&mut replay))
+}
+
+/// Takes the fields of one record.
+pub(crate) type Replay<'a> = &'a mut dyn FnMut(Extent, &[u8]) -> Result<(), String>;
+
+pub(crate) enum Purpose<'a> {
+    /// A single broker replays every record now.
+    Replay(Replay<'a>),
+    /// A group member replays later, and only what is committed.
+    Replicate(Arc<Retention>),
+}
+
+pub(crate) fn recover(
+    disk: Arc<dyn Disk>,
+    mut manifest: Manifest,
+    purpose: Purpose,
+) -> Result<Log, Error> {
+    let names = disk.list().or_fail(&*disk, "list", "")?;
     let layout = manifest.layout();
     let span = manifest.span();
-    let mut replay = |(extent, fields): (Extent, &[u8])| {
-        replay(extent, fields).map_err(|why| Error::Unreadable {
-            file: disk.path_of(&segment_name(extent.start().segment())),
-            offset: extent.start().offset(),
-            why,
-        })
-    };
 
     // The last segment is read first, so that its buffer is freed before the replay grows the
     // caller's state.
     let file = open_segment(&*disk, &layout, span.last)?;
     let (scan, end_bytes) = scan_last(&*disk, &layout, &*file, span)?;
 
-    let sealed = replay_sealed(&*disk, &layout, span, &names, &mut replay)?;
+    let (sealed, retention) = match purpose {
+        Purpose::Replay(replay) => {
+            let mut replay = |(extent, fields): (Extent, &[u8])| {
+                replay(extent, fields).map_err(|why| unreadable(&*disk, extent, why))
+            };
+            let sealed = replay_sealed(&*disk, &layout, span, &names, &mut replay)?;
+            scan.records.records(span.last).try_for_each(&mut replay)?;
+            (sealed, None)
+        }
+        Purpose::Replicate(retention) => {
+            let sealed = list_sealed(&*disk, &layout, span, &names)?;
+            (sealed, Some(retention))
+        }
+    };
     let spares = find_spares(&*disk, &layout, span, &sealed.summary_only, &names)?;
-    scan.records.records(span.last).try_for_each(&mut replay)?;
 
     disk.sync_directory().or_fail(&*disk, "sync", "")?;
     manifest.replace_if_copied_on_write(&*disk)?;
@@ -103,6 +131,7 @@ pub fn open(
         cache: Default::default(),
         open_segments: Default::default(),
         typical_frame: Default::default(),
+        retention,
     });
     let mut writer = Writer::new(
         Arc::clone(&files),
@@ -153,14 +182,7 @@ fn replay_sealed(
     for number in span.first..span.last {
         let stored = if summary_only.binary_search(&number).is_ok() {
             sealed.summary_only.insert(number);
-            // Without its segment, this summary cannot be built again.
-            let name = summary_only_name(number);
-            let damaged = || Error::Damaged {
-                file: disk.path_of(&name),
-                offset: 0,
-                what: "it fails its checksum",
-            };
-            Some(Summary::load(disk, layout, number, &name).ok_or_else(damaged)?)
+            Some(Summary::load_only_copy(disk, layout, number)?)
         } else {
             open_segment(disk, layout, number)?;
             Summary::load(disk, layout, number, &summary_name(number))
@@ -176,6 +198,31 @@ fn replay_sealed(
             }
         };
         summary.records().try_for_each(&mut replay)?;
+    }
+    Ok(sealed)
+}
+
+/// Checks that every segment but the last is there, without reading its records.
+fn list_sealed(
+    disk: &dyn Disk,
+    layout: &Layout,
+    span: Span,
+    names: &[String],
+) -> Result<SealedSegments, Error> {
+    let summary_only = numbers_in(names, summary_only_name);
+    let mut sealed = SealedSegments::default();
+    for number in span.first..span.last {
+        let name = if summary_only.binary_search(&number).is_ok() {
+            sealed.summary_only.insert(number);
+            summary_only_name(number)
+        } else {
+            open_segment(disk, layout, number)?;
+            summary_name(number)
+        };
+        match disk.open(&name).and_then(|file| file.length()) {
+            Ok(length) => _ = sealed.summary_lengths.insert(number, length),
+            Err(_) => sealed.unsummarised.push_back((number, None)),
+        }
     }
     Ok(sealed)
 }
@@ -216,6 +263,7 @@ fn create(disk: &dyn Disk, names: &[String], new: NewLog) -> Result<(), Error> {
             last: 1,
             last_index: 1,
         },
+        Owner::SingleBroker,
     )?;
     let first = Pool::new(1).take(disk, &layout, 1)?;
     write_zeroes(&*first, BLOCK, layout.segment_size.bytes()).or_fail_segment(disk, "write", 1)?;
@@ -223,7 +271,11 @@ fn create(disk: &dyn Disk, names: &[String], new: NewLog) -> Result<(), Error> {
         .or_fail(disk, "rename", manifest::DRAFT)
 }
 
-fn open_segment(disk: &dyn Disk, layout: &Layout, number: u32) -> Result<Box<dyn File>, Error> {
+pub(crate) fn open_segment(
+    disk: &dyn Disk,
+    layout: &Layout,
+    number: u32,
+) -> Result<Box<dyn File>, Error> {
     let file = match disk.open(&segment_name(number)) {
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
             return Err(Error::Missing {

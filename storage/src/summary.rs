@@ -5,7 +5,7 @@
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::disk::Disk;
-use crate::files::{OrFail, allocate, summary_name};
+use crate::files::{OrFail, allocate, summary_name, summary_only_name};
 use crate::format::{Layout, VERSION, checksum};
 use crate::{Error, Extent, Position};
 
@@ -89,6 +89,20 @@ impl Summary {
         Self::from_file(disk.map(name).ok()?, layout, segment)
     }
 
+    /// The file of a summary-only segment, which cannot be built again.
+    pub(crate) fn load_only_copy(
+        disk: &dyn Disk,
+        layout: &Layout,
+        segment: u32,
+    ) -> Result<Self, Error> {
+        let name = summary_only_name(segment);
+        Self::load(disk, layout, segment, &name).ok_or_else(|| Error::Damaged {
+            file: disk.path_of(&name),
+            offset: 0,
+            what: "it fails its checksum",
+        })
+    }
+
     /// As [`Self::load`], for a file that another process may be writing, and that so must not be mapped.
     pub(crate) fn read(disk: &dyn Disk, layout: &Layout, segment: u32, name: &str) -> Option<Self> {
         let file = disk.open(name).ok()?;
@@ -97,7 +111,7 @@ impl Summary {
         Self::from_file(bytes.into(), layout, segment)
     }
 
-    fn from_file(bytes: Bytes, layout: &Layout, segment: u32) -> Option<Self> {
+    pub(crate) fn from_file(bytes: Bytes, layout: &Layout, segment: u32) -> Option<Self> {
         bytes.get(..HEADER)?;
         let summary = Self {
             segment,
@@ -107,11 +121,19 @@ impl Summary {
     }
 
     pub(crate) fn store(&self, disk: &dyn Disk, layout: &Layout) -> Result<(), Error> {
-        let name = summary_name(self.segment);
-        let file = allocate(disk, &name, self.file_length(), layout.segment_size)?;
+        self.store_as(disk, layout, &summary_name(self.segment))
+    }
+
+    pub(crate) fn store_as(
+        &self,
+        disk: &dyn Disk,
+        layout: &Layout,
+        name: &str,
+    ) -> Result<(), Error> {
+        let file = allocate(disk, name, self.file_length(), layout.segment_size)?;
         file.write_at(&self.header(layout), 0)
-            .or_fail(disk, "write", &name)?;
+            .or_fail(disk, "write", name)?;
         file.write_at(&self.entries, HEADER as u64)
-            .or_fail(disk, "write", &name)
+            .or_fail(disk, "write", name)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::format::{BLOCK, FRAME_HEADER};
+use crate::format::{BLOCK, FRAME_HEADER, FrameHeader, encode_record};
 use crate::position::RECORD_HEADER;
 use crate::{Extent, Pinned, Position, Segment, SegmentSize};
 
@@ -35,6 +35,43 @@ impl Frame {
 
     pub(crate) fn next_start(&self) -> Position {
         self.start.plus(self.length.next_multiple_of(BLOCK))
+    }
+
+    /// Writes its bytes into an empty buffer, and tells `note` where each record went.
+    pub(crate) fn encode(
+        &self,
+        salt: u32,
+        index: u64,
+        term: u64,
+        buffer: &mut BytesMut,
+        mut note: impl FnMut(Extent, &[u8]),
+    ) -> FrameHeader {
+        let header = FrameHeader {
+            start: self.start,
+            length: self.length,
+            index,
+            term,
+            synced: self.start.to_bits(),
+        };
+        header.encode(salt, buffer);
+        let mut all_fields = &self.fields[..];
+        for (fields_length, body) in &self.records {
+            let (fields, rest) = all_fields.split_at(usize::from(*fields_length));
+            all_fields = rest;
+            let extent = Extent {
+                start: self.start.plus(buffer.len() as u32),
+                fields_length: *fields_length,
+                body_length: body.len() as u32,
+            };
+            encode_record(salt, extent.start.offset(), fields, body, buffer);
+            note(extent, fields);
+        }
+        assert_eq!(
+            buffer.len(),
+            self.length as usize,
+            "the tail and the writer agree on positions"
+        );
+        header
     }
 }
 

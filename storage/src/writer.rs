@@ -9,13 +9,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use bytes::Bytes;
+
 use crate::cache::Arenas;
 use crate::disk::File;
-use crate::files::OrFail;
-use crate::format::{BLOCK, FRAME_HEADER, FrameHeader, aligned, encode_record};
+use crate::files::{OrFail, damaged};
+use crate::format::{BLOCK, FRAME_HEADER, FrameHeader, aligned};
 use crate::shared::Files;
 use crate::summary::SummaryBuilder;
-use crate::{Error, Extent, Frame, Position, ballast};
+use crate::{EncodedFrame, Error, Frame, Position, ballast};
 
 /// A summary beyond these is dropped, and the segment manager later builds it again from its segment.
 const SUMMARIES_IN_MEMORY: usize = 4;
@@ -81,13 +83,41 @@ impl Writer {
         result
     }
 
-    fn header(&self, length: u32) -> FrameHeader {
-        FrameHeader {
-            start: self.next,
-            length,
-            index: self.next_index,
-            synced: self.next.to_bits(),
-        }
+    /// Where the next frame goes, unless it starts a new segment, and that frame's index.
+    pub(crate) fn next(&self) -> (Position, u64) {
+        (self.next, self.next_index)
+    }
+
+    /// Makes frames durable with one write. They lie in one segment, and fit into the largest frame together.
+    ///
+    /// A power cut can keep a later one of them and lose an earlier one. So a caller that gives more than one must
+    /// have recorded a cut before the first.
+    pub(crate) fn write_encoded(&mut self, frames: &[EncodedFrame]) -> Result<(), Error> {
+        self.unless_failed(|writer| {
+            let Some(start) = frames.first().map(EncodedFrame::start) else {
+                return Ok(());
+            };
+            if start == Position::new(writer.next.segment() + 1, BLOCK) {
+                writer.roll()?;
+            }
+            let length = frames.iter().map(EncodedFrame::padded_length).sum();
+            let buffer = writer.arenas.with_room_for(length, &writer.files.cache);
+            let mut next = (writer.next, writer.next_index);
+            for frame in frames {
+                if (frame.start(), frame.index()) != next {
+                    let what = "the leader's next frame does not belong here";
+                    return Err(damaged(&*writer.files.disk, next.0, what));
+                }
+                buffer.extend_from_slice(frame.bytes());
+                buffer.resize(buffer.len().next_multiple_of(BLOCK as usize), 0);
+                for (extent, fields) in frame.records() {
+                    writer.summary.add(extent, fields);
+                }
+                next = (frame.next_start(), next.1 + 1);
+            }
+            let blocks = buffer.split().freeze();
+            writer.write_frames(blocks, frames.len() as u64)
+        })
     }
 
     fn write_frame(&mut self, frame: &Frame) -> Result<(), Error> {
@@ -97,48 +127,39 @@ impl Writer {
         );
         let salt = self.files.layout.salt(frame.start.segment());
         let padded = frame.length.next_multiple_of(BLOCK) as usize;
-        let header = self.header(frame.length);
         let buffer = self.arenas.with_room_for(padded, &self.files.cache);
-        header.encode(salt, buffer);
-
-        let mut all_fields = &frame.fields[..];
-        for (fields_length, body) in &frame.records {
-            let (fields, rest) = all_fields.split_at(usize::from(*fields_length));
-            all_fields = rest;
-            let start = frame.start.plus(buffer.len() as u32);
-            encode_record(salt, start.offset(), fields, body, buffer);
-            self.summary.add(
-                Extent {
-                    start,
-                    fields_length: *fields_length,
-                    body_length: body.len() as u32,
-                },
-                fields,
-            );
-        }
-        assert_eq!(
-            buffer.len(),
-            frame.length as usize,
-            "the tail and the writer agree on positions"
-        );
+        frame.encode(salt, self.next_index, 0, buffer, |extent, fields| {
+            self.summary.add(extent, fields)
+        });
         buffer.resize(padded, 0);
         let blocks = buffer.split().freeze();
+        self.write_frames(blocks, 1)
+    }
 
+    /// `blocks` come from the newest arena, and hold `count` frames.
+    fn write_frames(&mut self, blocks: Bytes, count: u64) -> Result<(), Error> {
+        let length = blocks.len() as u32;
         self.write_blocks(&blocks)?;
-        self.arenas.publish(frame.start, blocks, &self.files.cache);
+        self.arenas.publish(self.next, blocks, &self.files.cache);
         let typical = self.files.typical_frame.load(Ordering::Relaxed);
         self.files
             .typical_frame
-            .store(typical - typical / 8 + frame.length / 8, Ordering::Relaxed);
-        self.next = frame.next_start();
-        self.next_index += 1;
+            .store(typical - typical / 8 + length / 8, Ordering::Relaxed);
+        self.next = self.next.plus(length);
+        self.next_index += count;
         Ok(())
     }
 
     fn write_closing_frame(&mut self) -> Result<(), Error> {
         let mut block = aligned(BLOCK as usize);
-        self.header(FRAME_HEADER)
-            .encode(self.files.layout.salt(self.next.segment()), &mut block);
+        let header = FrameHeader {
+            start: self.next,
+            length: FRAME_HEADER,
+            index: self.next_index,
+            term: 0,
+            synced: self.next.to_bits(),
+        };
+        header.encode(self.files.layout.salt(self.next.segment()), &mut block);
         block.resize(BLOCK as usize, 0);
         self.write_blocks(&block)
     }
