@@ -2,6 +2,7 @@
 //!
 //! Three threads do the work. The network thread, with helpers on a larger machine, runs one task for
 //! each connection. The writer syncs the log. The compactor compacts it and prepares its files.
+//! A member of a group has two more: one for Raft, and one that replays the log and starts an engine for each term.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -21,13 +22,15 @@ use crate::frontend::handshake::Handshake;
 use crate::frontend::http;
 use crate::server::acceptor::Acceptor;
 use crate::server::config::{Config, SOCKET};
+use crate::server::group::Group;
 use crate::server::handle::EngineHandle;
 use crate::server::limits::Limits;
 use crate::server::listeners::{ListenerObjects, OwnListeners, ServeTcp};
 use crate::server::port::SessionPort;
+use crate::server::shared_engine::SharedEngine;
 use crate::server::threads::Thread;
 use crate::server::tls::KeyStore;
-use crate::server::{startup, status};
+use crate::server::{roles, startup, status};
 
 /// A broker on its own threads. Dropping it stops it cleanly.
 pub struct Broker {
@@ -43,7 +46,8 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Recovers the log, runs the scripts, and returns once clients can connect.
+    /// Recovers the log, runs the scripts, and returns once clients can connect. A member of a group returns once it
+    /// listens, whatever its role.
     pub fn start(config: Config) -> anyhow::Result<Self> {
         let commands = scripts::read(&config.scripts)?;
         let disk = startup::lock_disk(&config)?;
@@ -53,15 +57,23 @@ impl Broker {
         };
         let listeners = OwnListeners::bind(&config.listen, socket.clone(), &*disk)?;
         let address = listeners.address()?;
-        let recovered = startup::recover(Arc::clone(&disk), &config)?;
         let runtime = build_runtime().context("cannot start the network threads")?;
-
         let stop = CancellationToken::new();
-        let handle = EngineHandle::start(recovered, &config.data, stop.clone())?;
-        let engine = handle.current();
+        let handle = match &config.group {
+            Some(group) => {
+                let group = Group::start(&config, group, Arc::clone(&disk), address, stop.clone())?;
+                EngineHandle::of_member(Arc::new(group), &config.data, stop.clone())
+            }
+            None => {
+                let recovered = startup::recover(Arc::clone(&disk), &config)?;
+                EngineHandle::of_single_broker(recovered, &config.data, stop.clone())?
+            }
+        };
+        let engine = handle.running();
+        let name = handle.port_settings().qmgr.to_string();
         let parts = Arc::new(Parts::new(handle, config, disk, address.port()));
         let mut broker = Self {
-            name: engine.qmgr_name().to_string(),
+            name,
             address,
             socket,
             stop: stop.clone(),
@@ -73,17 +85,18 @@ impl Broker {
 
         let (ready, is_ready) = std::sync::mpsc::channel();
         broker.thread = Some(Thread::spawn("network", stop, move || {
-            let served = runtime.block_on(parts.serve(listeners, &commands, ready));
-            parts.handle.close().and(served)
+            let roles = parts.spawn_roles()?;
+            let served = runtime.block_on(parts.serve(listeners, commands.into(), ready));
+            parts.close(roles).and(served)
         })?);
-        if is_ready.recv().is_err() || !engine.wait_for_sync() {
+        if is_ready.recv().is_err() || engine.is_some_and(|engine| !engine.wait_for_sync()) {
             broker.stop()?;
             anyhow::bail!("the broker stopped before it was ready");
         }
         Ok(broker)
     }
 
-    /// The queue manager's name.
+    /// The queue manager's name. A member of a group that is given none may answer with its own.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -106,7 +119,7 @@ impl Broker {
     /// Fails, with the cause, if it is stuck or has lost its files. It never blocks.
     pub fn check_health(&self) -> Result<(), String> {
         match self.parts.upgrade() {
-            Some(parts) => parts.handle.current().check_health(),
+            Some(parts) => parts.handle.check_health(),
             None => Err("The broker has stopped.".to_owned()),
         }
     }
@@ -217,21 +230,38 @@ impl Parts {
         }
     }
 
+    /// A group's member follows and leads on a thread of its own.
+    fn spawn_roles(self: &Arc<Self>) -> anyhow::Result<Option<Thread>> {
+        let Some(group) = self.handle.group().cloned() else {
+            return Ok(None);
+        };
+        let parts = Arc::clone(self);
+        let run = move || roles::run(&parts.handle, &group, &parts.config);
+        Thread::spawn("roles", self.handle.stop_token().clone(), run).map(Some)
+    }
+
+    /// Closes the log. The error is why the broker had stopped.
+    fn close(&self, roles: Option<Thread>) -> anyhow::Result<()> {
+        self.handle.stop_token().cancel();
+        let served = roles.map_or_else(|| self.handle.close(), Thread::join);
+        self.handle
+            .group()
+            .map_or(Ok(()), |group| group.close())
+            .and(served)
+    }
+
     /// Returns once the broker is stopping and its connections have ended.
     async fn serve(
         self: &Arc<Self>,
         listeners: OwnListeners,
-        commands: &[scripts::ScriptCommand],
+        commands: Arc<[scripts::ScriptCommand]>,
         ready: std::sync::mpsc::Sender<()>,
     ) -> anyhow::Result<()> {
         self.spawn_engine_tasks();
-        let engine = self.handle.current();
-        scripts::run(&self.commands, &engine, commands).await?;
-        self.listener_objects.start_automatic(&engine).await;
-        self.spawn_administration_tasks();
-        self.acceptor.limits().warn_of_low_file_limit(&engine);
-        status::check_at_start(&self.keys, &engine).await;
-        drop(engine);
+        if self.handle.group().is_none() {
+            self.prepare(&*self.handle.current()?, &commands).await?;
+        }
+        self.spawn_administration_tasks(commands);
         _ = ready.send(());
 
         let (tcp, unix, socket_file) = listeners.into_async()?;
@@ -244,7 +274,24 @@ impl Parts {
             self.acceptor.accept_unix(unix, serve_unix),
         );
         drop(socket_file);
+        if let Some(group) = self.handle.group() {
+            group.member.begin_stop();
+        }
         self.acceptor.wait_for_connections().await;
+        Ok(())
+    }
+
+    /// What an engine needs before it admits callers.
+    async fn prepare(
+        &self,
+        engine: &SharedEngine,
+        commands: &[scripts::ScriptCommand],
+    ) -> anyhow::Result<()> {
+        scripts::run(&self.commands, engine, commands).await?;
+        self.listener_objects.start_automatic(engine).await;
+        self.acceptor.limits().warn_of_low_file_limit(engine);
+        status::check_at_start(&self.keys, engine).await;
+        engine.begin_admitting();
         Ok(())
     }
 
@@ -263,29 +310,61 @@ impl Parts {
         });
     }
 
-    /// The tasks that must not act before the scripts have run.
-    fn spawn_administration_tasks(self: &Arc<Self>) {
+    /// The tasks that must not act before a single broker's scripts have run. A group runs them at each takeover.
+    fn spawn_administration_tasks(self: &Arc<Self>, script: Arc<[scripts::ScriptCommand]>) {
         let commands = Arc::clone(&self.commands);
-        self.handle
-            .spawn_for_each_engine(move |engine| command_queue::run(Arc::clone(&commands), engine));
+        self.handle.spawn_for_each_engine(move |engine| {
+            let commands = Arc::clone(&commands);
+            async move {
+                engine.admitting().await;
+                command_queue::run(commands, engine).await;
+            }
+        });
 
         let parts = Arc::clone(self);
         tokio::spawn(async move {
             loop {
                 parts.reload.notified().await;
-                parts.commands.reload(&parts.handle.current()).await;
+                parts.reload_security().await;
             }
         });
 
-        let listener_objects = Arc::clone(&self.listener_objects);
+        let parts = Arc::clone(self);
         let mut engines = self.handle.subscribe();
+        let script = match self.handle.group() {
+            Some(_) => {
+                engines.mark_changed();
+                script
+            }
+            None => Arc::default(),
+        };
         tokio::spawn(async move {
             while engines.changed().await.is_ok() {
-                let engine = Arc::clone(&engines.borrow_and_update());
-                listener_objects.stop_all().await;
-                listener_objects.start_automatic(&engine).await;
+                let engine = engines.borrow_and_update().clone();
+                parts.listener_objects.stop_all().await;
+                if let Some(engine) = engine
+                    && let Some(Err(error)) = engine
+                        .stopping()
+                        .run_until_cancelled(parts.prepare(&engine, &script))
+                        .await
+                {
+                    tracing::error!("{error:#}");
+                }
             }
         });
+    }
+
+    async fn reload_security(&self) {
+        match self.handle.running() {
+            Some(engine) => self.commands.reload(&engine).await,
+            None => match self.keys.refresh(&self.handle.port_settings()).await {
+                Ok(note) => tracing::info!(
+                    "The certificates are read again. {}",
+                    note.unwrap_or_default()
+                ),
+                Err(why) => tracing::error!("{why}"),
+            },
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The command line: one file for each subcommand. All but `serve` and `check` use only the client's public API.
+//! The command line: one file for each subcommand. All but `serve`, `check` and `group` use only the client's public API.
 
 mod backup;
 mod bench;
@@ -8,6 +8,9 @@ mod child;
 mod common;
 mod dump;
 mod get;
+mod group;
+mod group_demo;
+mod group_settings;
 mod locate;
 mod logging;
 mod manuals;
@@ -83,6 +86,9 @@ enum Command {
     /// Add, change, remove and list the users that have passwords
     #[command(subcommand)]
     User(user::Command),
+    /// Run one queue manager on three or five hosts
+    #[command(subcommand)]
+    Group(group::Command),
     /// Print all definitions as MQSC
     Dump,
     /// Copy the data of a running broker
@@ -118,6 +124,7 @@ pub fn main() -> ExitCode {
         Command::Replay(args) => block_on(redrive::replay(args, &target)),
         Command::Discard(args) => block_on(redrive::discard(args, &target)),
         Command::User(command) => block_on(user::run(command, &target)),
+        Command::Group(command) => group::run(command, &target),
         Command::Dump => block_on(dump::run(&target)),
         Command::Backup(args) => block_on(backup::run(args, &target)),
         Command::Check(args) => check::run(args),

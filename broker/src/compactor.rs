@@ -3,6 +3,7 @@
 //! Invariant: no step is long, so the engine's count of the spares is never far behind.
 
 use std::collections::VecDeque;
+use std::ops::DerefMut;
 
 use bytes::Bytes;
 use keelmq_storage::{Error, Extent, Pinned, Position, Reader, SegmentManager};
@@ -42,7 +43,8 @@ struct Pass {
 
 pub struct Compactor {
     reader: Reader,
-    manager: SegmentManager,
+    /// A group lends it for one term.
+    manager: Box<dyn DerefMut<Target = SegmentManager> + Send>,
     pass: Option<Pass>,
     is_disk_full: bool,
     /// A segment whose records cannot be listed, and why.
@@ -52,13 +54,13 @@ pub struct Compactor {
 impl Compactor {
     /// Allocates the reserve, as far as the disk allows, and tells the engine what it has.
     pub fn start(
-        manager: SegmentManager,
+        manager: impl DerefMut<Target = SegmentManager> + Send + 'static,
         reader: Reader,
         engine: &mut Engine,
     ) -> Result<Self, Error> {
         let mut compactor = Self {
             reader,
-            manager,
+            manager: Box::new(manager),
             pass: None,
             is_disk_full: false,
             stuck: None,
@@ -103,21 +105,7 @@ impl Compactor {
         }
         let has_more_files = self.adjust_spares(host)?;
         let has_compacted = self.compact(host);
-        let has_prepared = match self.manager.prepare_next() {
-            // A summary is only a cache, and zeroes only save time.
-            Err(
-                error @ (Error::Damaged { .. }
-                | Error::Io {
-                    action: "allocate" | "open" | "read",
-                    ..
-                }),
-            ) => {
-                tracing::warn!("{error}");
-                false
-            }
-            Err(error) if error.is_disk_full() => false,
-            prepared => prepared?,
-        };
+        let has_prepared = self.manager.prepare_next_if_possible()?;
         Ok(has_more_files || has_compacted || has_prepared)
     }
 
@@ -222,6 +210,8 @@ impl Compactor {
                 Ok(read) => (read.body, mark == Mark::Damaged),
                 // The summary has all that such a record says.
                 Err(_) if pinned.extent().body_length() == 0 => (Bytes::new(), false),
+                // Another member has the body whole. A damaged copy would replace it there too.
+                Err(_) if self.manager.is_replicated() => return false,
                 Err(error) => match self.read_damaged_body(pass, pinned, &record, &error) {
                     Some(body) => (body, true),
                     None => return false,

@@ -5,6 +5,7 @@ pub mod admin;
 pub mod amqp;
 pub mod channel;
 pub mod encode;
+mod group;
 pub mod handshake;
 pub mod http;
 pub mod native;

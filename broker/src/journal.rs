@@ -172,6 +172,8 @@ pub enum Record {
     Clock(ClockOffset),
     /// A dead letter or a parked message has expired, and stays. Format 2 adds this record.
     Expire { message: Id },
+    /// A group's leader has given up the segments before this one. Format 2 adds this record.
+    Release { before: u32 },
 }
 
 impl Record {

@@ -30,4 +30,4 @@ mod typed_json;
 
 pub use broker::Broker;
 pub use scratch::ScratchBroker;
-pub use server::config::Config;
+pub use server::config::{Config, GroupConfig, MemberAddress};

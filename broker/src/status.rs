@@ -5,6 +5,7 @@
 pub mod advice;
 pub mod humanize;
 
+use keelmq_group::GroupStatus;
 use serde::{Deserialize, Serialize};
 
 pub use crate::objects::Segment;
@@ -93,7 +94,27 @@ pub struct Status {
     /// Why the kernel does not name the owner of a loopback connection.
     #[serde(default)]
     pub loopback_fault: Option<String>,
+    /// None for a single broker.
+    #[serde(default)]
+    pub group: Option<GroupStatus>,
     pub findings: Vec<Finding>,
+}
+
+/// What `keelmq group status` shows. Any member can give it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GroupReport {
+    #[serde(flatten)]
+    pub status: GroupStatus,
+    pub findings: Vec<Finding>,
+}
+
+impl GroupReport {
+    pub fn of(status: GroupStatus) -> Self {
+        Self {
+            findings: advice::group::findings(&status),
+            status,
+        }
+    }
 }
 
 /// It is empty for a broker that has no certificate.

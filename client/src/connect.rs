@@ -6,8 +6,9 @@ use std::sync::Arc;
 use keelmq_protocol::limits::{MAX_PASSWORD, MAX_USER};
 use keelmq_protocol::{Continuity, Reason, Refusal};
 
-use crate::dial::{Connection, Dialer};
+use crate::dial::Connection;
 use crate::driver::Driver;
+use crate::servers::Dialer;
 use crate::shared::Shared;
 use crate::{Client, Error, Options};
 
@@ -30,6 +31,8 @@ fn start(dialer: Dialer, connection: Connection) -> Client {
 
 impl Options {
     /// Connects to the first of `servers` that admits it, and fails at once if none does. See [`connect`].
+    ///
+    /// If they are the members of a group that is electing a leader, it waits for up to [`Options::timeout`].
     pub async fn connect(&self, servers: impl Display) -> Result<Client, Error> {
         if self
             .login
@@ -54,7 +57,7 @@ impl Options {
             Continuity::Begin
         };
         let connection = dialer
-            .dial_any(&continuity)
+            .dial_first(&continuity)
             .await
             .map_err(Error::Disconnected)?;
         Ok(start(dialer, connection))

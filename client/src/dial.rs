@@ -1,4 +1,4 @@
-//! Finding a broker, and the handshake.
+//! The connection to one server, and the handshake.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::Options;
 use crate::message::whole_millis;
 
 /// The longest body, and the most that fields and header can add.
-const MAX_FRAME: u32 = MAX_BODY + (1 << 17);
+pub(crate) const MAX_FRAME: u32 = MAX_BODY + (1 << 17);
 const MAX_APPLICATION: usize = 128;
 
 pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -35,65 +35,66 @@ pub(crate) struct Connection {
     pub version: u16,
 }
 
-pub(crate) struct Dialer {
-    pub options: Options,
-    pub servers: String,
-}
-
-impl Dialer {
-    /// Tries each server once, in order. If none accepts, a broker's refusal is reported in
-    /// preference to a network error.
-    pub async fn dial_any(&self, continuity: &Continuity) -> Result<Connection, Refusal> {
-        let timeout = self.options.timeout;
-        let mut failures = Vec::new();
-        let mut refused = None;
-        for server in self.servers.split(',').map(str::trim) {
-            let attempt = async {
-                match self.options.open_socket(server).await? {
-                    Ok(socket) => self.options.handshake(socket, server, continuity).await,
-                    Err(refusal) => Ok(Err(refusal)),
-                }
-            };
-            let failure = match tokio::time::timeout(timeout, attempt).await {
-                Ok(Ok(Ok(connection))) => return Ok(connection),
-                Ok(Ok(Err(refusal)))
-                    if matches!(
-                        refusal.reason,
-                        Reason::Q_MGR_NAME_ERROR | Reason::HOST_NOT_AVAILABLE
-                    ) =>
-                {
-                    refusal.text
-                }
-                Ok(Ok(Err(refusal))) => {
-                    refused.get_or_insert(refusal);
-                    continue;
-                }
-                // In TLS 1.3, a rejected client certificate shows only at the first read after the
-                // handshake.
-                Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
-                    let text = format!(
-                        "TLS with {} failed. {error} The broker's audit log has the exact cause.",
-                        Quoted(server)
-                    );
-                    refused.get_or_insert(Refusal::new(Reason::SSL_INITIALIZATION_ERROR, text));
-                    continue;
-                }
-                Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("no answer in {timeout:?}"),
-            };
-            failures.push(format!("{} ({failure})", Quoted(server)));
-        }
-        Err(refused.unwrap_or_else(|| {
-            let text = format!(
-                "No broker answers at {}. Check the address, and that `keelmq serve` is running.",
-                failures.join(" or ")
-            );
-            Refusal::new(Reason::HOST_NOT_AVAILABLE, text)
-        }))
-    }
+/// Why one server gave no connection.
+pub(crate) enum Miss {
+    /// Nothing that could be the wanted broker is there.
+    Absent(String),
+    /// It is a member of a group, and does not lead.
+    NotLeader(Refusal),
+    Refused(Refusal),
 }
 
 impl Options {
+    /// Connects to one server.
+    pub(crate) async fn dial(
+        &self,
+        server: &str,
+        continuity: &Continuity,
+    ) -> Result<Connection, Miss> {
+        let greet = |socket| self.handshake(socket, server, continuity);
+        self.attempt(server, self.timeout, greet).await
+    }
+
+    /// Opens a socket to the server, and has `exchange` use it.
+    pub(crate) async fn attempt<T, F: Future<Output = std::io::Result<Result<T, Refusal>>>>(
+        &self,
+        server: &str,
+        timeout: Duration,
+        exchange: impl FnOnce(Box<dyn Socket>) -> F,
+    ) -> Result<T, Miss> {
+        let attempt = async {
+            match self.open_socket(server).await? {
+                Ok(socket) => Ok::<_, std::io::Error>(exchange(socket).await?.map_err(|refusal| {
+                    match refusal.reason {
+                        Reason::HOST_NOT_AVAILABLE => Miss::NotLeader(refusal),
+                        Reason::Q_MGR_NAME_ERROR => Miss::Absent(refusal.text),
+                        _ => Miss::Refused(refusal),
+                    }
+                })),
+                Err(refusal) if refusal.reason == Reason::HOST_NOT_AVAILABLE => {
+                    Ok(Err(Miss::Absent(refusal.text)))
+                }
+                Err(refusal) => Ok(Err(Miss::Refused(refusal))),
+            }
+        };
+        match tokio::time::timeout(timeout, attempt).await {
+            Ok(Ok(result)) => result,
+            // In TLS 1.3, a rejected client certificate shows only at the first read after the handshake.
+            Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                let text = format!(
+                    "TLS with {} failed. {error} The broker's audit log has the exact cause.",
+                    Quoted(server)
+                );
+                Err(Miss::Refused(Refusal::new(
+                    Reason::SSL_INITIALIZATION_ERROR,
+                    text,
+                )))
+            }
+            Ok(Err(error)) => Err(Miss::Absent(error.to_string())),
+            Err(_) => Err(Miss::Absent(format!("no answer in {timeout:?}"))),
+        }
+    }
+
     async fn open_socket(&self, server: &str) -> std::io::Result<Result<Box<dyn Socket>, Refusal>> {
         if let Some(path) = server.strip_prefix("unix:") {
             return Ok(Ok(Box::new(UnixStream::connect(path).await?)));
@@ -144,27 +145,15 @@ impl Options {
         server: &str,
         continuity: &Continuity,
     ) -> std::io::Result<Result<Connection, Refusal>> {
-        let mut outbound = Outbound::default();
-        outbound.push(0, &self.hello(continuity), Bytes::new());
-        socket.write_all_buf(&mut outbound).await?;
-
-        let not_keelmq = || std::io::Error::other("what listens there is not keelmq");
         let mut decoder = Decoder::new(MAX_FRAME, MAX_BODY as usize);
         let mut input = ReadBuffer::default();
-        let answer = loop {
-            match decoder.decode(&mut input.bytes).map_err(|_| not_keelmq())? {
-                // `Welcome` waits until the session is synced, so heartbeats may come first.
-                Some(Piece::Whole {
-                    frame: Response::Heartbeat {},
-                    ..
-                }) => {}
-                Some(piece) => break piece,
-                None if socket.read_buf(input.with_room()).await? == 0 => {
-                    return Err(std::io::Error::other("it closed the connection"));
-                }
-                None => {}
-            }
-        };
+        let answer = first_answer(
+            &mut socket,
+            &self.hello(continuity),
+            &mut decoder,
+            &mut input,
+        )
+        .await?;
         match answer {
             Piece::Whole {
                 frame: Response::Refused { refusal },
@@ -195,5 +184,49 @@ impl Options {
             }
             _ => Err(not_keelmq()),
         }
+    }
+}
+
+pub(crate) fn not_keelmq() -> std::io::Error {
+    std::io::Error::other("what listens there is not keelmq")
+}
+
+/// Sends a connection's first frame, and reads the answer.
+pub(crate) async fn first_answer(
+    socket: &mut Box<dyn Socket>,
+    request: &Request,
+    decoder: &mut Decoder<Response>,
+    input: &mut ReadBuffer,
+) -> std::io::Result<Piece<Response>> {
+    let mut outbound = Outbound::default();
+    outbound.push(0, request, Bytes::new());
+    socket.write_all_buf(&mut outbound).await?;
+    loop {
+        match decoder.decode(&mut input.bytes).map_err(|_| not_keelmq())? {
+            // `Welcome` waits until the session is synced, so heartbeats may come first.
+            Some(Piece::Whole {
+                frame: Response::Heartbeat {},
+                ..
+            }) => {}
+            Some(piece) => return Ok(piece),
+            None if socket.read_buf(input.with_room()).await? == 0 => {
+                return Err(std::io::Error::other("it closed the connection"));
+            }
+            None => {}
+        }
+    }
+}
+
+impl Connection {
+    /// Ends the session of a connection that was made and is not wanted.
+    pub(crate) async fn decline(mut self) {
+        let goodbye = Request::Goodbye {};
+        let parting = async {
+            let mut outbound = Outbound::default();
+            outbound.push(0, &goodbye, Bytes::new());
+            self.socket.write_all_buf(&mut outbound).await?;
+            self.socket.read_buf(self.input.with_room()).await
+        };
+        _ = tokio::time::timeout(Duration::from_secs(1), parting).await;
     }
 }

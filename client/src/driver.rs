@@ -14,8 +14,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 use tokio_util::codec::Decoder as _;
 
-use crate::dial::{Connection, Dialer};
+use crate::dial::Connection;
 use crate::feeds::SWEEP_INTERVAL;
+use crate::servers::Dialer;
 use crate::shared::{OpenHandle, Shared, State, runtime_shut_down};
 use crate::waiter::Waiter;
 use crate::{Error, Received};

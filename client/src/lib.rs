@@ -65,6 +65,7 @@ mod feed;
 mod feeds;
 mod get;
 
+mod group;
 mod listing;
 mod message;
 mod options;
@@ -75,6 +76,7 @@ mod queue;
 mod received;
 mod reconnect;
 mod request;
+mod servers;
 mod shared;
 
 mod topic;

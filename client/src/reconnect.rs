@@ -9,7 +9,8 @@ use bytes::Bytes;
 use keelmq_protocol::{Continuity, Outbound, Reason, Refusal, Request, Resumption, Ticket};
 use tokio::time::Instant;
 
-use crate::dial::{Connection, Dialer};
+use crate::dial::Connection;
+use crate::servers::{Dialer, ELECTION_BACKOFF};
 use crate::shared::{Shared, State};
 use crate::waiter::{Idempotence, Waiter};
 use crate::{Backoff, Error, Event};
@@ -162,14 +163,23 @@ impl Dialer {
         });
         let started = Instant::now();
         let patience = self.options.reconnect_for;
+        let mut backoff = BACKOFF;
         for attempt in 0.. {
             tokio::time::sleep(
-                BACKOFF
+                backoff
                     .wait(attempt)
                     .min(patience.saturating_sub(started.elapsed())),
             )
             .await;
-            match self.dial_any(&continuity).await {
+            let dialled = self.dial_any(&continuity).await.map_err(|missed| {
+                backoff = if missed.group.is_some() {
+                    ELECTION_BACKOFF
+                } else {
+                    BACKOFF
+                };
+                missed.why
+            });
+            match dialled {
                 Ok(connection) => return Ok(connection),
                 Err(why) if !why.reason.is_transient() => return Err(why),
                 Err(why) if started.elapsed() >= patience => {

@@ -406,6 +406,14 @@ frames! {
             /// In the syntax of JMS.
             selector: String,
         },
+        /// In place of `Hello`: asks any member of a group for the group's status. Answered by `Output`, with JSON in
+        /// the body. The connection then ends.
+        42 GroupStatus {},
+        /// As `GroupStatus`, after the group has moved its leadership.
+        43 GroupSwitch {
+            /// The member that is to lead, or None for any other.
+            to: Option<String>,
+        },
     }
 }
 

@@ -112,6 +112,7 @@ reasons! {
     9021 NOT_A_TRIGGER false "The message on the initiation queue is not one that the broker wrote.";
     9022 AMBIGUOUS_MESSAGE_ID false "Several dead letters have this id, and were meant for different queues.";
     9023 MESSAGE_EXPIRED false "The dead letter has expired, so it is replayed only on request.";
+    9024 SWITCH_FAILED true "The group could not move its leadership to another member.";
 }
 
 impl Reason {

@@ -214,6 +214,25 @@ impl SegmentManager {
             && pool.lock().zero_more(&**disk, layout)?)
     }
 
+    /// As [`Self::prepare_next`], but it passes over the failures that cost only time. A summary is a cache, and
+    /// zeroes only make writes faster.
+    pub fn prepare_next_if_possible(&mut self) -> Result<bool, Error> {
+        match self.prepare_next() {
+            Err(
+                error @ (Error::Damaged { .. }
+                | Error::Io {
+                    action: "allocate" | "open" | "read",
+                    ..
+                }),
+            ) => {
+                tracing::warn!("{error}");
+                Ok(false)
+            }
+            Err(error) if error.is_disk_full() => Ok(false),
+            prepared => prepared,
+        }
+    }
+
     /// A summary waits while the disk has no room for it. A start then reads the segment itself.
     fn store_next_summary(&mut self) -> Result<bool, Error> {
         let Files {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use keelmq_storage::disk::Folder;
-use keelmq_storage::{Inspector, Log, Severity};
+use keelmq_storage::{Contents, Inspector, Log, Severity};
 
 use crate::engine::Repair;
 use crate::journal::Record;
@@ -19,6 +19,8 @@ use crate::server::{LOG, REPAIRED_LOG, new_log};
 
 /// The new log is written out whenever this many bytes wait, which bounds the repair's memory.
 const WRITE_EVERY: usize = 4 << 20;
+
+const MEMBER_REMEDY: &str = "Empty the folder and start the member, and the leader sends it a new copy. If no other member has one, run `keelmq group force` first";
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit status 1 means that the folder is damaged and was not repaired.")]
@@ -39,7 +41,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         "{} is not a broker's data folder: it has no {LOG}",
         args.data.display()
     );
-    let inspector = Inspector::open(Arc::new(Folder::lock_for_reading(&log)?))?;
+    let disk = Arc::new(Folder::lock_for_reading(&log)?);
+    let is_member = Contents::of(&*disk).is_ok_and(|contents| contents == Contents::Member);
+    ensure!(
+        !(is_member && args.repair),
+        "{} belongs to a member of a group, whose log must stay the same as the others'. {MEMBER_REMEDY}",
+        args.data.display()
+    );
+    let inspector = Inspector::open(disk)?;
     let mut repair = Repair::default();
     let mut severities = Vec::new();
     for number in inspector.segments() {
@@ -77,6 +86,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             .all(|severity| *severity == Severity::Harmless)
     {
         writeln!(out, "The log is sound. Messages: {count}.")?;
+    } else if is_member {
+        writeln!(
+            out,
+            "The log is damaged. Nothing was changed. {MEMBER_REMEDY}."
+        )?;
+        return Ok(ExitCode::FAILURE);
     } else if args.repair {
         let kept = rebuild(&args.data, &inspector, &repair)?;
         writeln!(

@@ -132,6 +132,11 @@ impl Target {
         })
     }
 
+    /// For the calls that any member of a group answers, without a connection to its queue manager.
+    pub fn options_and_servers(&self, command: &str) -> anyhow::Result<(Options, String)> {
+        Ok((self.options(command)?, self.address()?))
+    }
+
     fn endpoint(&self) -> anyhow::Result<Option<Endpoint>> {
         let endpoint = match &self.ccdt {
             Some(table) => Some(Endpoint::from_ccdt(table, self.qmgr.as_deref())?),

@@ -47,6 +47,13 @@ impl Logging {
             .with_default_directive(LevelFilter::INFO.into())
             .with_env_var("KEELMQ_LOG")
             .from_env_lossy();
+        // openraft reports every election step and every failed call. The member says in its own words what matters.
+        let names_raft =
+            std::env::var("KEELMQ_LOG").is_ok_and(|wanted| wanted.contains("openraft"));
+        let filter = match "openraft=off".parse() {
+            Ok(quiet) if !names_raft => filter.add_directive(quiet),
+            _ => filter,
+        };
         let logs = tracing_subscriber::fmt()
             .with_env_filter(filter)
             .with_writer(logging.clone())

@@ -10,6 +10,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use super::group_settings::group_config;
 use super::locate::{DEFAULT_ADDRESS, Target, folder_name, state_folder};
 use super::logging::Logging;
 use super::settings::Settings;
@@ -149,6 +150,7 @@ async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<
         socket: settings.socket.clone(),
         scripts: settings.mqsc.clone(),
         segment_size: settings.segment_size,
+        group: group_config(settings)?,
         ..Config::new(&data)
     };
     let mut is_first_try = true;

@@ -2,12 +2,13 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use keelmq_storage::SegmentSize;
 use serde::{Deserialize, Deserializer};
 
-use super::common::parse_size;
+use super::common::{parse_duration, parse_size};
 
 const MAX_FILE: u64 = 1 << 20;
 
@@ -53,6 +54,22 @@ pub struct Settings {
     /// While another broker has the data folder, wait, and then take over
     #[arg(long)]
     pub standby: bool,
+    /// In a group: this member's name [default: the host's name]
+    #[arg(long, value_name = "NAME")]
+    pub member: Option<String>,
+    /// The three or five members of a group, each with the address at which the others reach it
+    #[arg(long, value_name = "NAME=HOST:PORT", value_delimiter = ',')]
+    pub members: Vec<String>,
+    /// In a group: the file that `keelmq group key` has made
+    #[arg(long, value_name = "FILE")]
+    pub group_key: Option<PathBuf>,
+    /// In a group: where to listen for the other members [default: by this member's entry in --members]
+    #[arg(long, value_name = "ADDR")]
+    pub group_listen: Option<String>,
+    /// In a group: how long a leader may be silent before another is elected [default: 2s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[serde(deserialize_with = "duration_in_file")]
+    pub failover_timeout: Option<Duration>,
     /// How to write the broker's own log [default: text]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
@@ -67,6 +84,12 @@ fn segment_size_in_file<'de, D: Deserializer<'de>>(
     from: D,
 ) -> Result<Option<SegmentSize>, D::Error> {
     segment_size(&String::deserialize(from)?)
+        .map(Some)
+        .map_err(serde::de::Error::custom)
+}
+
+fn duration_in_file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    parse_duration(&String::deserialize(from)?)
         .map(Some)
         .map_err(serde::de::Error::custom)
 }
@@ -97,6 +120,15 @@ impl Settings {
             mqsc: file.mqsc.into_iter().map(beside).chain(self.mqsc).collect(),
             segment_size: self.segment_size.or(file.segment_size),
             standby: self.standby || file.standby,
+            member: self.member.or(file.member),
+            members: if self.members.is_empty() {
+                file.members
+            } else {
+                self.members
+            },
+            group_key: self.group_key.or(file.group_key.map(beside)),
+            group_listen: self.group_listen.or(file.group_listen),
+            failover_timeout: self.failover_timeout.or(file.failover_timeout),
             log_format: self.log_format.or(file.log_format),
         })
     }

@@ -5,12 +5,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table};
+use keelmq_group::GroupStatus;
 use keelmq_protocol::one_line;
 
 use super::common::parse_duration;
 use super::locate::Target;
 use crate::status::humanize::{count, size, time};
-use crate::status::{Latency, Status, Usage};
+use crate::status::{Finding, Latency, Status, Usage};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -102,19 +103,39 @@ fn render(status: &Status, all: bool) -> String {
     sections.extend(queue_table(status, all));
     sections.extend(channel_table(status, all));
     sections.extend(latency_table(status));
-    if status.findings.is_empty() {
-        sections.push("Nothing needs attention.".to_owned());
+    sections.extend(status.group.as_ref().and_then(member_table));
+    sections.extend(describe_findings(&status.findings));
+    sections.join("\n\n")
+}
+
+/// One paragraph for each finding.
+pub fn describe_findings(findings: &[Finding]) -> Vec<String> {
+    if findings.is_empty() {
+        return vec!["Nothing needs attention.".to_owned()];
     }
-    for finding in &status.findings {
-        sections.push(format!(
+    let describe = |finding: &Finding| {
+        format!(
             "{:9} {}\n{:9} Next: {}",
             finding.severity.name().to_uppercase(),
             one_line(&finding.text),
             "",
             one_line(&finding.next_step)
-        ));
-    }
-    sections.join("\n\n")
+        )
+    };
+    findings.iter().map(describe).collect()
+}
+
+pub fn member_table(group: &GroupStatus) -> Option<String> {
+    let rows = group.members.iter().map(|member| {
+        [
+            one_line(&member.name).to_string(),
+            member.role.name().to_owned(),
+            if member.in_sync { "yes" } else { "no" }.to_owned(),
+            one_line(member.address.as_deref().unwrap_or("-")).to_string(),
+            size(member.backlog),
+        ]
+    });
+    table(["MEMBER", "ROLE", "IN SYNC", "ADDRESS", "BACKLOG"], 4, rows)
 }
 
 fn is_system(name: &str) -> bool {

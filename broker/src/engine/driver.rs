@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use keelmq_protocol::{Address, Continuity, Descriptor, Reason, Refusal, Ticket};
+use keelmq_protocol::{Address, Continuity, Descriptor, Refusal, Ticket};
 use keelmq_storage::{Extent, Frame, Inventory, Pinned, Position, Segment};
 
 use super::channels::Tracer;
@@ -13,8 +13,8 @@ use super::command_queue::{self, TakenCommand};
 use super::store::{Durable, SparePlan, WORK_PER_HOLD};
 use super::{
     Call, Caller, ChannelInput, Connected, ConnectionId, Copied, Dial, DisconnectReason, Engine,
-    Event, Join, Level, Notice, Now, Onward, Operation, Outgoing, PasswordPolicy, Peer, Purpose,
-    Reply, Scan, Signal, Trace, access,
+    Event, Join, Level, Notice, Now, Onward, Operation, Outgoing, PasswordPolicy, Peer,
+    PortSettings, Purpose, Reply, Scan, Signal, Trace, access,
 };
 use crate::ids::{Id, ObjectId};
 use crate::journal::{Envelope, Subject};
@@ -92,13 +92,8 @@ impl Engine {
         self.access.deny(&mut self.store.env, cause)
     }
 
-    /// The error is for the log. A caller learns only that TLS failed.
-    pub fn check_tls_is_allowed(&self) -> Result<(), Refusal> {
-        self.store
-            .qmgr()
-            .object
-            .check_built()
-            .map_err(|why| Refusal::new(Reason::KEY_REPOSITORY_ERROR, why.text))
+    pub fn port_settings(&self) -> PortSettings {
+        PortSettings::of(self.store.qmgr())
     }
 
     /// The driver has started or stopped a listener.
@@ -410,6 +405,11 @@ impl Engine {
 
     pub fn check_takes_puts(&self) -> Result<(), Refusal> {
         self.store.check_takes_puts()
+    }
+
+    /// Whether the disk is too full for puts.
+    pub fn is_disk_full(&self) -> bool {
+        self.store.refuses_puts()
     }
 
     pub fn log_stall(&self) -> Option<String> {

@@ -5,11 +5,11 @@
 
 use keelmq_storage::{Extent, Tail};
 
-use super::Engine;
 use super::admin::security;
 use super::env::Env;
 use super::metrics::Timeline;
-use super::store::{Chunk, LogIdentity, State, Store, Stored};
+use super::store::{Chunk, ID_GAP, LogIdentity, State, Store, Stored};
+use super::{Engine, PortSettings};
 use crate::ids::{Id, UnitId};
 use crate::journal::{Entry, Envelope, Groups, Mark, Origin, Record, Subject};
 use crate::objects::{Kind, Object, RuleAction, RuleChange, SUPPLIED_RULES, settings, supplied};
@@ -24,6 +24,8 @@ pub struct Promotion<'a> {
     pub seed: u64,
     /// Where a backup finds the log's files.
     pub log_folder: String,
+    /// Whether the engine leads a group.
+    pub is_replicated: bool,
 }
 
 #[derive(Default)]
@@ -57,6 +59,23 @@ impl Replica {
         catalog.has_qmgr().then(|| catalog.qmgr().name)
     }
 
+    /// None if the log has no queue manager yet.
+    pub fn port_settings(&self) -> Option<PortSettings> {
+        let catalog = &self.applied.state.catalog;
+        catalog.has_qmgr().then(|| PortSettings::of(catalog.qmgr()))
+    }
+
+    /// A replica that follows a live log calls this after each run of records. It returns the oldest segment that
+    /// the leader has not released. The error is an older segment in which this replica still has a live record.
+    pub fn settle(&mut self) -> Result<u32, u32> {
+        let state = &mut self.applied.state;
+        state.forget_changes();
+        match state.usage.oldest_segment() {
+            Some(oldest) if oldest < state.released_before => Err(oldest),
+            _ => Ok(state.released_before),
+        }
+    }
+
     /// Ends what the last leader left open, and supplies the objects that are missing.
     pub fn promote(self, tail: Tail, promotion: Promotion) -> Result<Engine, String> {
         let is_new = self.qmgr_name().is_none();
@@ -85,6 +104,7 @@ impl Replica {
         let log = LogIdentity {
             identity: promotion.identity,
             folder: promotion.log_folder,
+            is_replicated: promotion.is_replicated,
         };
         let mut store = Store::new(Env::new(promotion.seed), state, tail, log, last_put_time);
         if self.groups.is_unfinished() {
@@ -196,5 +216,24 @@ fn supply_objects(store: &mut Store, qmgr: &str, is_new: bool) {
             };
             security::set_rule(store, change).expect("a new queue manager has room");
         }
+    }
+}
+
+/// For the commands that change a stopped broker's log.
+impl Engine {
+    /// Logs a record that changes nothing, so that the log's last segment has a frame.
+    pub fn log_checkpoint(&mut self) {
+        self.store.record(self.store.state().checkpoint(), true);
+    }
+
+    /// Prepares for a log that may lack its confirmed end. No client can resume a session, and so mistake a lost
+    /// request for one that never took effect. No id that the lost records used is given out again.
+    pub fn accept_loss(&mut self) {
+        let sessions: Vec<_> = self.store.state().sessions.keys().collect();
+        for session in sessions {
+            self.store.record(Record::EndSession { session }, true);
+        }
+        self.store.new_sequences(ID_GAP);
+        self.log_checkpoint();
     }
 }

@@ -28,7 +28,7 @@ use gate::Gate;
 use keelmq_protocol::encoding::encoded_length;
 use keelmq_protocol::{Reason, Refusal};
 use keelmq_storage::Tail;
-pub use repair::Repair;
+pub use repair::{ID_GAP, Repair};
 pub use selecting::{Scan, Wanted};
 use space::Space;
 pub use space::SparePlan;
@@ -52,6 +52,8 @@ pub struct LogIdentity {
     pub identity: [u8; 16],
     /// Where a backup finds the log's files.
     pub folder: String,
+    /// Whether other members replay the log, and must be told which segments are empty.
+    pub is_replicated: bool,
 }
 
 pub struct Store {

@@ -19,6 +19,7 @@ use super::admin::commands::Commands;
 use super::amqp::{self, ClientIds};
 use super::channel::connection as channel;
 use super::channel::routes::Routes;
+use super::group::{self, Question};
 use super::native::connection::{self as native, Hello};
 use super::wire::{Socket, Wire};
 use crate::engine::{Caller, Join};
@@ -82,7 +83,8 @@ impl Handshake {
     ) {
         let (reading, writing) = tokio::io::split(socket);
         let socket = tokio::io::join(std::io::Cursor::new(start).chain(reading), writing);
-        let accepting = self.keys.accept(self.port.engine(), socket);
+        let settings = self.port.handle().port_settings();
+        let accepting = self.keys.accept(&settings, socket);
         let accepted = timeout_at(deadline, accepting).await;
         match accepted.unwrap_or_else(|_| Err(format!("It took over {HANDSHAKE_DEADLINE:?}."))) {
             Ok(stream) => {
@@ -144,6 +146,9 @@ impl Handshake {
                     }
                     Err(refusal) => refuse_broker(wire, refusal).await,
                 }
+            }
+            Ok(Opening::Group(question)) => {
+                Box::pin(group::answer(wire, &self.port, &peer, number, question)).await
             }
             Err(refusal) => {
                 self.log_and_refuse_client(wire, &peer.origin, refusal)
@@ -304,6 +309,7 @@ impl Frame for FirstFrame {
 enum Opening {
     Client(Hello, Option<Login>, Versions),
     Broker(Join, Versions),
+    Group(Question),
 }
 
 impl Opening {
@@ -348,6 +354,10 @@ impl Opening {
                     version: max_version.min(VERSION_2),
                 };
                 Ok(Self::Broker(join, Versions(min_version, max_version)))
+            }
+            FirstFrame::Client(Request::GroupStatus {}) => Ok(Self::Group(Question::Status)),
+            FirstFrame::Client(Request::GroupSwitch { to }) => {
+                Ok(Self::Group(Question::Switch(to)))
             }
             _ => Err(wrong_protocol("something else came")),
         }

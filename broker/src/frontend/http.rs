@@ -99,7 +99,8 @@ impl Server {
         if first[0] != TLS_HANDSHAKE {
             return Ok(Either::Left(stream));
         }
-        let stream = self.keys.accept(self.site.port.engine(), stream).await?;
+        let settings = self.site.port.handle().port_settings();
+        let stream = self.keys.accept(&settings, stream).await?;
         peer.caller.secured = Some(secured(stream.get_ref().1).into());
         Ok(Either::Right(Box::new(stream)))
     }
@@ -137,6 +138,7 @@ fn routes(site: Arc<Site>) -> Router {
         // These come after the guard, so that a probe may use any host name.
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
+        .route("/leaderz", get(leadership))
         .with_state(site)
 }
 
@@ -181,15 +183,33 @@ fn unavailable(why: String) -> (StatusCode, String) {
 }
 
 async fn health(State(site): SiteState) -> ProbeAnswer {
-    site.port.engine().check_health().map_err(unavailable)?;
+    site.port.handle().check_health().map_err(unavailable)?;
     Ok("ok\n")
 }
 
-/// Whether a put could be stored now.
+/// Whether a put could be stored now. A follower is ready if it could take over.
 async fn readiness(State(site): SiteState) -> ProbeAnswer {
-    let engine = site.port.engine();
-    engine.check_health().map_err(unavailable)?;
-    let takes_puts = engine.with_engine(|engine| engine.check_takes_puts());
-    takes_puts.map_err(|why| unavailable(why.text))?;
+    let handle = site.port.handle();
+    handle.check_health().map_err(unavailable)?;
+    match (handle.current(), handle.group()) {
+        (Ok(engine), _) => {
+            let takes_puts = engine.with_engine(|engine| engine.check_takes_puts());
+            takes_puts.map_err(|why| unavailable(why.text))?;
+        }
+        (Err(_), Some(group)) if group.member.status().own().is_some_and(|own| own.in_sync) => {}
+        (Err(_), _) => {
+            let why = "This member is not in sync with a leader. `keelmq group status` shows why.";
+            return Err(unavailable(why.to_owned()));
+        }
+    }
+    Ok("ok\n")
+}
+
+/// Whether this broker admits clients, as a single broker and a group's leader do.
+async fn leadership(State(site): SiteState) -> ProbeAnswer {
+    site.port
+        .handle()
+        .current()
+        .map_err(|why| unavailable(why.text))?;
     Ok("ok\n")
 }

@@ -248,6 +248,7 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
         is_done: impl Fn(&Connection) -> bool,
     ) -> bool {
         self.connection.discard_messages();
+        let engine = std::sync::Arc::clone(self.connection.engine());
         let draining = async {
             loop {
                 self.connection.collect_events();
@@ -261,7 +262,12 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
                 }
             }
         };
-        matches!(tokio::time::timeout(patience, draining).await, Ok(Some(())))
+        tokio::select! {
+            biased;
+            // The answers that are still owed will never come, and the peer should look for the new leader now.
+            () = engine.deposed() => false,
+            drained = tokio::time::timeout(patience, draining) => matches!(drained, Ok(Some(()))),
+        }
     }
 
     /// Ends the engine's side of the connection, and returns the socket.

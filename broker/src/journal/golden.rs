@@ -255,7 +255,11 @@ fn records_keep_their_bytes() {
     if let Record::Message { envelope, .. } = &mut extended {
         envelope.extension.set_subject("s");
     }
-    for (record, mark) in marked.chain([(damaged, Mark::Damaged), (extended, Mark::Plain)]) {
+    for (record, mark) in marked.chain([
+        (damaged, Mark::Damaged),
+        (extended, Mark::Plain),
+        (Record::Release { before: 300 }, Mark::Plain),
+    ]) {
         let record = Entry { record, mark };
         let mut bytes = bytes::BytesMut::new();
         record.encode(&mut bytes);

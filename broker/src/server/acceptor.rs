@@ -29,6 +29,17 @@ pub struct RemotePeer {
     pub over_limit: Option<Refusal>,
 }
 
+impl RemotePeer {
+    /// Whether it is root or the broker's own user, on this host.
+    pub fn is_broker_owner(&self) -> bool {
+        match (&self.caller.os_user, &self.caller.owner) {
+            (Some((_, is_administrator)), _) => *is_administrator,
+            (None, Owner::Trusted(name)) => os_users::names_root_or_broker(name),
+            (None, _) => false,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Acceptor {
     handle: Arc<EngineHandle>,
@@ -58,7 +69,11 @@ impl Acceptor {
     pub async fn wait_for_connections(&self) {
         self.tasks.close();
         // After a failure of the disk, no answer that the connections wait for will come.
-        if !self.handle.current().is_log_closed() {
+        if self
+            .handle
+            .running()
+            .is_none_or(|engine| !engine.is_log_closed() || engine.term().is_some())
+        {
             _ = tokio::time::timeout(STOP_DEADLINE, self.tasks.wait()).await;
         }
     }
@@ -182,10 +197,10 @@ impl Acceptor {
         address: Option<IpAddr>,
         is_administrator: bool,
     ) -> Result<(ConnectionPermit, Reservation), Refusal> {
-        let engine = self.handle.current();
+        let settings = self.handle.port_settings();
         let permit = self
             .limits
-            .count_connection(&engine, address, is_administrator)?;
+            .count_connection(&settings, address, is_administrator)?;
         let reservation = if is_administrator {
             self.limits.descriptors.reserve_for_administrator()?
         } else {

@@ -98,14 +98,20 @@ impl CompactorThread<'_> {
         } else {
             self.compactor.fault().map(str::to_owned)
         };
+        // Other members' disks make the engine refuse puts, and say nothing of this one's health.
+        let shortage = self.engine.term().and_then(|term| {
+            let is_short = self.engine.with_engine(|engine| engine.is_disk_full());
+            term.member.exchange_shortage(is_short)
+        });
+        let refusal = fault.clone().or(shortage);
         let stall = self.engine.with_engine(|engine| {
-            if fault != self.fault {
-                engine.set_log_fault(fault.clone());
+            if refusal != self.fault {
+                engine.set_log_fault(refusal.clone());
             }
             engine.log_stall()
         });
-        self.fault = fault;
-        let problem = self.fault.as_deref().or(stall.as_deref());
+        self.fault = refusal;
+        let problem = fault.as_deref().or(stall.as_deref());
         if self.engine.health.set_log_problem(problem)
             && let Some(problem) = problem
         {

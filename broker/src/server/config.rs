@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use keelmq_storage::SegmentSize;
 use keelmq_storage::disk::Disk;
@@ -35,6 +36,34 @@ pub struct Config {
     pub segment_size: Option<SegmentSize>,
     /// A disk for the log, in place of the data folder's.
     pub disk: Option<Arc<dyn Disk>>,
+    /// None for a single broker.
+    pub group: Option<GroupConfig>,
+}
+
+/// How to run a broker as one member of a group.
+#[derive(Clone)]
+pub struct GroupConfig {
+    /// This member's name.
+    pub member: String,
+    /// Every member, this one too.
+    pub members: Vec<MemberAddress>,
+    /// The file that `keelmq group key` has made.
+    pub key: PathBuf,
+    /// Where to listen for the other members, if not at this member's own address.
+    pub listen: Option<String>,
+    /// How long the members wait for a silent leader before they elect another.
+    pub failover_timeout: Duration,
+}
+
+/// Where the other members reach one.
+#[derive(Debug, Clone)]
+pub struct MemberAddress {
+    /// Its name.
+    pub name: String,
+    /// Its host's name or address.
+    pub host: String,
+    /// Its port for members.
+    pub port: u16,
 }
 
 impl Config {
@@ -48,6 +77,7 @@ impl Config {
             scripts: Vec::new(),
             segment_size: None,
             disk: None,
+            group: None,
         }
     }
 }

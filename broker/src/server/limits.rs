@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::descriptors::Descriptors;
 use super::shared_engine::SharedEngine;
+use crate::engine::PortSettings;
 
 #[derive(Default)]
 struct Counts {
@@ -38,16 +39,12 @@ impl Limits {
     /// `address` is `None` on the Unix socket. An administrator gets in beyond MAXCONNS, to be able to raise it.
     pub fn count_connection(
         &self,
-        engine: &SharedEngine,
+        settings: &PortSettings,
         address: Option<IpAddr>,
         is_administrator: bool,
     ) -> Result<ConnectionPermit, Refusal> {
-        let (max_total, max_by_address) = engine.with_engine(|engine| {
-            (
-                engine.qmgr().max_connections,
-                engine.qmgr().max_connections_per_address,
-            )
-        });
+        let max_total = settings.max_connections;
+        let max_by_address = settings.max_connections_per_address;
         // All local programs share these addresses, so MAXCONNIP does not apply to them.
         let address = address
             .filter(|address| *address != Ipv4Addr::LOCALHOST && *address != Ipv6Addr::LOCALHOST);

@@ -22,6 +22,11 @@ pub fn is_root_or_broker(uid: u32) -> bool {
     uid == 0 || uid == rustix::process::geteuid().as_raw()
 }
 
+/// The same for the name that [`owner_of`] gives.
+pub fn names_root_or_broker(name: &str) -> bool {
+    name == "root" || name.parse().is_ok_and(is_root_or_broker)
+}
+
 /// The owner of a connection from a loopback address.
 pub async fn owner_of(stream: &TcpStream) -> Owner {
     match sock_diag::owner_of_peer(stream) {

@@ -31,9 +31,9 @@ impl SessionPort {
         }
     }
 
-    /// The engine that serves now, for what needs no login: certificates, limits and health.
-    pub fn engine(&self) -> Arc<SharedEngine> {
-        self.handle.current()
+    /// For what needs no login: certificates, limits, health and a group's status.
+    pub fn handle(&self) -> &EngineHandle {
+        &self.handle
     }
 
     /// Cancelled when the broker stops.
@@ -46,7 +46,7 @@ impl SessionPort {
         caller: Caller,
         login: Option<Login>,
     ) -> Result<Admitted, Refusal> {
-        let engine = self.engine();
+        let engine = self.handle.current()?;
         let peer = self
             .authenticator
             .authenticate(&engine, caller, login)
@@ -60,20 +60,32 @@ impl SessionPort {
 
     /// For a protocol that must answer a password before it knows the caller's channel. It admits nobody.
     pub async fn check_password(&self, caller: &Caller, login: Login) -> Result<(), Refusal> {
+        // A follower cannot tell. It lets the caller go on to the step at which it can name the leader.
+        let Ok(engine) = self.handle.current() else {
+            return Ok(());
+        };
         self.authenticator
-            .user_of(&self.engine(), caller, login)
+            .user_of(&engine, caller, login)
             .await
             .map(drop)
     }
 
     /// Writes why somebody was kept out to the broker's log and the audit log.
     pub fn log_denial(&self, text: impl Display) {
-        self.engine().with_engine(|engine| engine.deny(text));
+        match self.handle.running() {
+            Some(engine) => _ = engine.with_engine(|engine| engine.deny(text)),
+            // A follower admits nobody, and has no engine to limit the rate of such lines.
+            None => tracing::debug!("{text}"),
+        }
     }
 
     /// Logs the refusal of a client's connection. The engine has logged a NOT_AUTHORIZED itself, with its cause.
+    /// A member that sends a caller on to its leader has kept nobody out.
     pub fn log_refusal(&self, origin: &str, refusal: &Refusal) {
-        if refusal.reason != Reason::NOT_AUTHORIZED {
+        if !matches!(
+            refusal.reason,
+            Reason::NOT_AUTHORIZED | Reason::HOST_NOT_AVAILABLE
+        ) {
             self.log_denial(format_args!("Refused {origin}: {refusal}"));
         }
     }

@@ -17,10 +17,12 @@ use tokio_util::sync::CancellationToken;
 use super::audit::{AuditLog, RecordKind};
 use super::busy_poll::BusyPoll;
 use super::clock::Clock;
+use super::group::refusal_for;
 use super::health::Health;
 use super::mailbox::Mailbox;
+use super::roles::Term;
 use crate::compactor::Host;
-use crate::engine::{ConnectionId, Dial, Engine, Lender, Level, Logged, Notice};
+use crate::engine::{ConnectionId, Dial, Engine, Lender, Level, Logged, Notice, PortSettings};
 use crate::fetch::{self, FetchError, Fetched};
 use crate::scanner;
 use crate::status::Segment;
@@ -80,6 +82,10 @@ pub struct SharedEngine {
     /// Set with each wake of the writer, which may be polling this instead of sleeping.
     write_wanted: AtomicBool,
     stopping: CancellationToken,
+    /// None for a single broker.
+    term: Option<Term>,
+    /// Cancelled once a leader's scripts have run.
+    admitting: CancellationToken,
     audit: Arc<AuditLog>,
     reader: Reader,
     qmgr_name: Arc<str>,
@@ -94,6 +100,7 @@ impl SharedEngine {
         reader: Reader,
         audit: Arc<AuditLog>,
         stopping: CancellationToken,
+        term: Option<Term>,
     ) -> Self {
         let started = Instant::now();
         Self {
@@ -119,6 +126,8 @@ impl SharedEngine {
             all_disconnected: Condvar::new(),
             write_wanted: AtomicBool::new(false),
             stopping,
+            term,
+            admitting: CancellationToken::new(),
             audit,
             reader,
             health: Health::default(),
@@ -148,6 +157,10 @@ impl SharedEngine {
         &self.stopping
     }
 
+    pub fn port_settings(&self) -> PortSettings {
+        self.locked.lock().engine.port_settings()
+    }
+
     /// Uses the engine, then passes on whatever it has for the connections, threads and tasks.
     pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
         self.with_lock(|locked| work(&mut locked.engine))
@@ -175,6 +188,10 @@ impl SharedEngine {
 
     fn with_lock<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> T {
         let mut guard = self.locked.lock();
+        if let Some(term) = &self.term {
+            // After a pause of the process, this ends the connections before they send what this hold gives them.
+            _ = term.leadership.check_lease();
+        }
         let locked = &mut *guard;
         locked.engine.set_time(locked.clock.now());
         let result = work(locked);
@@ -233,6 +250,53 @@ impl SharedEngine {
     }
 }
 
+/// For the leader of a group.
+impl SharedEngine {
+    pub fn term(&self) -> Option<&Term> {
+        self.term.as_ref()
+    }
+
+    pub fn begin_admitting(&self) {
+        self.admitting.cancel();
+    }
+
+    pub(super) fn is_admitting(&self) -> bool {
+        self.admitting.is_cancelled() && !self.stopping.is_cancelled()
+    }
+
+    /// Returns once [`Self::begin_admitting`] has been called.
+    pub async fn admitting(&self) {
+        self.admitting.cancelled().await;
+    }
+
+    pub(super) fn end_term(&self) {
+        if let Some(term) = &self.term {
+            term.leadership.end();
+        }
+    }
+
+    /// Returns once nothing more can be committed. For a single broker it never does.
+    pub async fn deposed(&self) {
+        match &self.term {
+            Some(term) => term.leadership.lost().cancelled().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// A leader that has been replaced without knowing it could tell a client that a committed unit was rolled back,
+    /// or a channel that it has too few messages. So each new connection waits for a majority's confirmation.
+    async fn confirm_leadership(&self) -> Result<(), Refusal> {
+        match &self.term {
+            Some(term) => term
+                .leadership
+                .confirm()
+                .await
+                .map_err(|_| refusal_for(&term.member.status())),
+            None => Ok(()),
+        }
+    }
+}
+
 /// For connections.
 impl SharedEngine {
     /// Gives the connection that `connect` makes, if any, a mailbox before its first event leaves the engine.
@@ -241,9 +305,11 @@ impl SharedEngine {
         writes_log: bool,
         connect: impl FnOnce(&mut Engine) -> Result<Option<ConnectionId>, Refusal>,
     ) -> Result<Option<(ConnectionId, Arc<Mailbox>)>, Refusal> {
+        self.confirm_leadership().await?;
         let work = |locked: &mut Locked| {
             if self.stopping.is_cancelled() {
-                return Err(stopping_refusal());
+                let group = self.term.as_ref().map(|term| term.member.status());
+                return Err(group.as_ref().map_or_else(stopping_refusal, refusal_for));
             }
             let connection = connect(&mut locked.engine)?;
             Ok(connection.map(|id| (id, locked.mailbox(id))))
@@ -276,7 +342,11 @@ impl SharedEngine {
     /// Waits until the engine wants connections made to other brokers.
     pub(super) async fn next_dials(&self) -> Vec<(Dial, Arc<Mailbox>)> {
         self.wake_dialer.notified().await;
-        std::mem::take(&mut self.locked.lock().dials)
+        let dials = std::mem::take(&mut self.locked.lock().dials);
+        while self.confirm_leadership().await.is_err() {
+            tokio::time::sleep(LONGEST_SLEEP).await;
+        }
+        dials
     }
 
     /// Returns at once if the command queue has changed since the last call.
@@ -291,7 +361,15 @@ impl SharedEngine {
 
     /// Blocks for the disk. The results keep the order.
     pub fn read(&self, records: &[Logged]) -> Vec<Result<Fetched, FetchError>> {
-        fetch::read(&mut &*self, &self.reader, records)
+        let results = fetch::read(&mut &*self, &self.reader, records);
+        if let Some(term) = &self.term
+            && results.iter().any(Result::is_err)
+            && term.member.must_hand_over()
+        {
+            // Another member can deliver the message, so no client need hear of the damage.
+            term.leadership.end();
+        }
+        results
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use keelmq_protocol::{Quoted, check_name};
 use keelmq_storage::disk::{Disk, Folder};
-use keelmq_storage::{Error, Log, NewLog, Reader, SegmentSize, Writer};
+use keelmq_storage::{Error, Log, NewLog, Reader, SegmentSize, Tail, Writer};
 
 use super::config::{Config, DEFAULT_NAME, LOG, REPAIRED_LOG, SOCKET, UNFINISHED_BACKUP};
 use crate::compactor::Compactor;
@@ -32,7 +32,8 @@ pub fn lock_disk(config: &Config) -> anyhow::Result<Arc<dyn Disk>> {
             .map_err(|why| anyhow!("{} cannot name a queue manager: {why}", Quoted(name)))?;
     }
     check_no_unfinished_command(&config.data)?;
-    if config.disk.is_none() {
+    // A member may start on an emptied folder. It makes this check only if it is to found a group.
+    if config.disk.is_none() && config.group.is_none() {
         check_not_vanished(&config.data)?;
     }
     // Other users may reach the socket, and nothing else.
@@ -87,6 +88,11 @@ fn check_not_vanished(data: &Path) -> anyhow::Result<()> {
             || (name == SOCKET && !log.exists())
     });
     let in_log = names_in(&log);
+    ensure!(
+        !in_log.iter().any(|name| name == "raft") || in_log.iter().any(|name| name == "manifest"),
+        "{} belongs to a member of a group, which has no copy of the log yet. Start it with the group's `members` and `group-key`",
+        data.display()
+    );
     // Recovery explains a log that has lost only some of its files.
     let is_unreadable =
         std::fs::read_dir(&log).is_err_and(|error| error.kind() != std::io::ErrorKind::NotFound);
@@ -97,9 +103,9 @@ fn check_not_vanished(data: &Path) -> anyhow::Result<()> {
     {
         return Ok(());
     }
-    let leftovers = in_log
-        .iter()
-        .filter(|name| !["lock", "manifest.new", "lost+found"].contains(&name.as_str()));
+    let leftovers = in_log.iter().filter(|name| {
+        !["lock", "manifest.new", "raft.draft", "lost+found"].contains(&name.as_str())
+    });
     signs.extend(leftovers.map(|name| format!("{LOG}/{name}")));
     signs.sort();
     signs.truncate(5);
@@ -124,7 +130,7 @@ fn mark_as_used(data: &Path) {
 }
 
 /// A broker that was just killed holds its lock until the kernel has finished with it.
-fn lock_folder(path: &Path) -> Result<Folder, Error> {
+pub fn lock_folder(path: &Path) -> Result<Folder, Error> {
     let started = Instant::now();
     loop {
         match Folder::lock(path) {
@@ -156,18 +162,8 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<Recovered
     check_matches_config(config, replica.qmgr_name(), log.tail.segment_size())?;
 
     let is_new = replica.qmgr_name().is_none();
-    let promotion = Promotion {
-        new_qmgr_name: config.name.as_deref().unwrap_or(DEFAULT_NAME),
-        identity: log.identity,
-        seed: getrandom::u64()?,
-        log_folder: std::path::absolute(config.data.join(LOG))?
-            .display()
-            .to_string(),
-    };
-    let mut engine = replica
-        .promote(log.tail, promotion)
-        .map_err(|why| anyhow!("the log in {data} is incomplete: {why}"))?;
-    let mut compactor = Compactor::start(log.manager, log.reader.clone(), &mut engine)?;
+    let mut engine = promote(replica, log.tail, log.identity, config, false)?;
+    let mut compactor = Compactor::start(Box::new(log.manager), log.reader.clone(), &mut engine)?;
     if is_new {
         compactor.prepare_all()?;
         tracing::warn!(
@@ -191,6 +187,43 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<Recovered
         reader: log.reader,
         compactor,
     })
+}
+
+pub fn promote(
+    replica: Replica,
+    tail: Tail,
+    identity: [u8; 16],
+    config: &Config,
+    is_replicated: bool,
+) -> anyhow::Result<Engine> {
+    let folder = std::path::absolute(config.data.join(LOG))?;
+    let promotion = Promotion {
+        new_qmgr_name: config.name.as_deref().unwrap_or(DEFAULT_NAME),
+        identity,
+        seed: getrandom::u64()?,
+        log_folder: folder.display().to_string(),
+        is_replicated,
+    };
+    let promoted = replica.promote(tail, promotion);
+    promoted.map_err(|why| anyhow!("the log in {} is incomplete: {why}", config.data.display()))
+}
+
+/// Leaves a single broker's log in the folder, as a group's founder needs it. It makes one if there is none.
+pub fn prepare_to_found(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<()> {
+    if config.disk.is_none() {
+        check_not_vanished(&config.data)?;
+    }
+    let mut recovered = recover(disk, config)?;
+    recovered.engine.log_checkpoint();
+    Ok(write_all(&mut recovered.engine, &mut recovered.writer)?)
+}
+
+/// Writes all that an engine has logged, and closes the log.
+pub fn write_all(engine: &mut Engine, writer: &mut Writer) -> Result<(), Error> {
+    while let Some(frame) = engine.take_frame() {
+        writer.write(frame)?;
+    }
+    writer.close()
 }
 
 fn warn_of_torn_tail(log: &Log) {

@@ -18,12 +18,13 @@ pub async fn render<T: Send + 'static>(
     caller: Admitted,
     render: impl FnOnce(Status) -> Result<T, Refusal> + Send + 'static,
 ) -> Result<T, Refusal> {
-    let tls = caller.keys().status(caller.engine()).await;
+    let tls = caller.keys().status(&caller.engine().port_settings()).await;
     let rendering = tokio::task::spawn_blocking(move || {
         let engine = Arc::as_ref(caller.engine());
         let mut status = collect_status(&mut &*engine, caller.peer())?;
         status.log_fault = engine.check_health().err().or(status.log_fault);
         status.tls = tls;
+        status.group = engine.term().map(|term| term.member.status());
         status.loopback_fault = lookup_fault().map(str::to_owned);
         status.findings = advice::findings(&status);
         render(status)
@@ -49,10 +50,11 @@ pub async fn as_json(caller: Admitted) -> Result<Bytes, Refusal> {
 /// Loads the certificates, and logs what would keep callers out.
 pub async fn check_at_start(keys: &KeyStore, engine: &SharedEngine) {
     // The status has the cause of a failure, unless the broker simply has no certificate.
-    _ = keys.keys(engine).await;
+    let settings = engine.port_settings();
+    _ = keys.keys(&settings).await;
     let status = Status {
         qmgr: engine.qmgr_name().to_string(),
-        tls: keys.status(engine).await,
+        tls: keys.status(&settings).await,
         loopback_fault: lookup_fault().map(str::to_owned),
         ..Status::default()
     };

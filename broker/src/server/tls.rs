@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::shared_engine::SharedEngine;
+use crate::engine::PortSettings;
 use crate::status::{CertificateStatus, TlsStatus};
 
 const RESUMABLE_SESSIONS: usize = 10_000;
@@ -109,12 +109,10 @@ impl KeyStore {
     /// Runs the broker's side of a handshake. The error is for the log.
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        engine: Arc<SharedEngine>,
+        settings: &PortSettings,
         stream: S,
     ) -> Result<TlsStream<S>, String> {
-        let keys = self.keys(&engine).await;
-        // A slow caller must not keep an engine alive that has been replaced.
-        drop(engine);
+        let keys = self.keys(settings).await;
         match keys {
             Ok(keys) => {
                 let accepted = TlsAcceptor::from(keys.server).accept(stream).await;
@@ -132,13 +130,13 @@ impl KeyStore {
 
     /// Describes the certificates in use. It also checks the files as they are now, because the
     /// next start will read those.
-    pub async fn status(&self, engine: &SharedEngine) -> TlsStatus {
-        let location = self.location(engine);
+    pub async fn status(&self, settings: &PortSettings) -> TlsStatus {
+        let location = self.location(settings);
         let in_use = match &*self.loaded.lock().await {
             Some((known, keys)) if *known == location => Some(keys.clone()),
             _ => None,
         };
-        let allowed = check_allowed(engine);
+        let allowed = settings.tls_is_allowed.clone();
         let in_use = in_use.filter(|_| allowed.is_ok());
         let is_in_use = in_use.is_some();
         let reading = tokio::task::spawn_blocking(move || {
@@ -159,9 +157,9 @@ impl KeyStore {
     }
 
     /// The files are read at start or at their first use, and again once SSLKEYR or CERTLABL changes.
-    pub async fn keys(&self, engine: &SharedEngine) -> Result<Keys, Refusal> {
-        check_allowed(engine)?;
-        let location = self.location(engine);
+    pub async fn keys(&self, settings: &PortSettings) -> Result<Keys, Refusal> {
+        settings.tls_is_allowed.clone()?;
+        let location = self.location(settings);
         let mut loaded = self.loaded.lock().await;
         if let Some((known, keys)) = &*loaded
             && *known == location
@@ -175,11 +173,11 @@ impl KeyStore {
 
     /// Reads the files again. The error means that older keys stay in use. If there are none, the
     /// cause is returned as a note.
-    pub async fn refresh(&self, engine: &SharedEngine) -> Result<Option<String>, Refusal> {
+    pub async fn refresh(&self, settings: &PortSettings) -> Result<Option<String>, Refusal> {
         let mut loaded = self.loaded.lock().await;
         let reading = async {
-            check_allowed(engine)?;
-            let location = self.location(engine);
+            settings.tls_is_allowed.clone()?;
+            let location = self.location(settings);
             let keys = read_off_thread(location.clone()).await?;
             Ok::<_, Refusal>((location, keys))
         };
@@ -199,27 +197,13 @@ impl KeyStore {
         }
     }
 
-    fn location(&self, engine: &SharedEngine) -> KeyLocation {
-        let (folder, label) = engine.with_engine(|engine| {
-            let qmgr = engine.qmgr();
-            (qmgr.key_folder.clone(), qmgr.certificate_label.clone())
-        });
-        let or_default = |name: String| {
-            if name.is_empty() {
-                DEFAULT_NAME.to_owned()
-            } else {
-                name
-            }
-        };
+    fn location(&self, settings: &PortSettings) -> KeyLocation {
+        let or_default = |name: &str| if name.is_empty() { DEFAULT_NAME } else { name }.to_owned();
         KeyLocation {
-            folder: self.data.join(or_default(folder)),
-            label: or_default(label),
+            folder: self.data.join(or_default(&settings.key_folder)),
+            label: or_default(&settings.certificate_label),
         }
     }
-}
-
-fn check_allowed(engine: &SharedEngine) -> Result<(), Refusal> {
-    engine.with_engine(|engine| engine.check_tls_is_allowed())
 }
 
 fn without_certificate() -> Arc<ServerConfig> {

@@ -49,3 +49,22 @@ pub fn run(engine: &SharedEngine, mut writer: Writer) -> anyhow::Result<()> {
         idle_since = Instant::now();
     }
 }
+
+/// The writer of a group's leader. A frame counts as synced once a majority has synced it.
+pub fn replicate(engine: &SharedEngine) -> anyhow::Result<()> {
+    let term = engine.term().context("only a leader replicates")?;
+    while let Some(frame) = engine.next_frame() {
+        let began = engine.uptime();
+        let proposing = term.leadership.propose(frame);
+        let committed = engine
+            .health
+            .watch_write(began, || term.runtime.block_on(proposing));
+        let Ok(position) = committed else {
+            // Nobody may wait for a sync that will not come.
+            engine.close_log();
+            break;
+        };
+        engine.report_sync(position, engine.uptime() - began);
+    }
+    Ok(())
+}

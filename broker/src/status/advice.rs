@@ -1,6 +1,7 @@
 //! Turns the metrics into findings: what is wrong, and what to do about it.
 
 pub mod access;
+pub mod group;
 mod queues;
 
 pub use queues::outgrows;
@@ -34,6 +35,7 @@ fn finding(
 pub fn findings(status: &Status) -> Vec<Finding> {
     let mut all = of_qmgr(status);
     all.extend(access::findings(status));
+    all.extend(status.group.iter().flat_map(group::findings));
     for queue in &status.queues {
         all.extend(queues::findings(queue, status.disk));
     }

@@ -40,6 +40,7 @@ fn engine(disk: &FakeDisk) -> (Engine, keelmq_storage::Writer, Reader, Connectio
         identity,
         seed: 1,
         log_folder: String::new(),
+        is_replicated: false,
     };
     let mut engine = Replica::default().promote(tail, promotion).unwrap();
     run_script(&mut engine, "DEFINE QLOCAL(Q)");
@@ -236,6 +237,7 @@ fn check_replay(mut engine: Engine, mut writer: keelmq_storage::Writer, disk: &F
         identity: log.identity,
         seed: 1,
         log_folder: String::new(),
+        is_replicated: false,
     };
     assert!(
         replica

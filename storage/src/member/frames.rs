@@ -127,6 +127,14 @@ impl Frames {
         Ok(index)
     }
 
+    /// As [`Self::first_index`], of the first segment from this one on that has frames and not only a summary.
+    pub fn first_index_from(&self, mut segment: u32) -> Result<u64, Error> {
+        while self.summary_only.contains(&segment) {
+            segment += 1;
+        }
+        self.first_index(segment)
+    }
+
     /// The segment that holds a frame.
     pub fn segment_of(&self, index: u64) -> Result<u32, Error> {
         let span = self.span();

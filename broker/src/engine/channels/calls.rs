@@ -115,6 +115,7 @@ impl Channels {
     pub fn reached(&mut self, store: &Store, access: &Access, id: ConnectionId, address: String) {
         if let Some(open) = self.open.get_mut(&id) {
             open.connection.address = address;
+            open.connection.was_reached = true;
             open.connection.peer = access.peer_of_called(
                 store.catalog(),
                 store.catalog().channel(open.connection.channel),
@@ -196,6 +197,7 @@ impl Channels {
             address,
             peer,
             began: store.uptime(),
+            was_reached: false,
             ours: terms_of(store, store.catalog().channel(channel)),
             version: answered.map_or(VERSION, |join| join.version),
             partner: None,
@@ -263,6 +265,12 @@ impl Channels {
         let link = links::own_link(store, ended.channel);
         let sends = store.catalog()[ended.channel].kind.sends();
         let calls_again = ended.is_caller || sends;
+        let addresses = store
+            .catalog()
+            .channel(ended.channel)
+            .addresses
+            .as_ref()
+            .map_or(1, Vec::len);
         let retries = &mut self.run(link).retries;
         if ended.partner.is_none() {
             retries.failed_handshakes += usize::from(ended.is_caller);
@@ -277,6 +285,15 @@ impl Channels {
                     ended.channel,
                     "Its ends disagree on what was delivered. DISPLAY CHSTATUS has the remedy.",
                 );
+            }
+            // A group's follower answers and refuses. One try covers every address, so that the leader is found.
+            Some(
+                Reason::HOST_NOT_AVAILABLE | Reason::CONNECTION_BROKEN | Reason::Q_MGR_STOPPING,
+            ) if ended.was_reached
+                && ended.partner.is_none()
+                && !retries.failed_handshakes.is_multiple_of(addresses) =>
+            {
+                retries.next = NextCall::At(store.uptime())
             }
             Some(_) if calls_again => self.retry_later(store, ended.channel, link),
             Some(_) => {}

@@ -140,6 +140,10 @@ impl Store {
         (!retired.is_empty()).then(|| {
             self.space.note_freeing();
             self.record(self.state.checkpoint(), true);
+            if self.log.is_replicated {
+                let before = self.tail.oldest_segment();
+                self.record(Record::Release { before }, true);
+            }
             retired
         })
     }

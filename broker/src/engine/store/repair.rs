@@ -13,7 +13,7 @@ use crate::journal::{Entry, Groups, Header, Id, Mark, Record, Standing, Subject}
 use crate::objects::Object;
 
 /// Ids are taken so far beyond the last one seen that no later record has them.
-const ID_GAP: u64 = 1 << 40;
+pub const ID_GAP: u64 = 1 << 40;
 
 #[derive(Default)]
 pub struct Repair {

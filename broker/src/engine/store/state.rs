@@ -15,6 +15,7 @@ mod messages;
 mod order;
 mod pages;
 mod queue;
+mod release;
 mod selections;
 mod sessions;
 mod tables;
@@ -106,6 +107,8 @@ pub struct State {
     pub became_next_in_key: Vec<Id>,
     /// The messages that were added, changed or removed since this was last reset.
     pub work: usize,
+    /// No live record lies in an earlier segment, by the word of a group's leader.
+    pub released_before: u32,
     last_id: u64,
     last_selection: SelectionId,
 }
@@ -238,6 +241,7 @@ impl State {
                 }
             }
             Record::Clock(clock) => self.set_clock(clock, logged),
+            Record::Release { before } => self.release_before(before),
             Record::EndGroup | Record::AbandonGroup => {}
             Record::Session { session, state } => self.set_session(session, state, logged),
             Record::EndSession { session } => self.end_session(session),

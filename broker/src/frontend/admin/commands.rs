@@ -214,7 +214,7 @@ impl Commands {
             look_up_groups(engine, user).await;
         }
         if reloads_keys {
-            self.keys.refresh(engine).await
+            self.keys.refresh(&engine.port_settings()).await
         } else {
             Ok(None)
         }

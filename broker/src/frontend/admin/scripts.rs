@@ -58,7 +58,11 @@ pub async fn run(
             continue;
         }
         let report = commands.run_command(engine, &peer, command, text).await;
-        log_report(location, command, &report)?;
+        match log_report(location, command, &report) {
+            // A group runs its scripts at each takeover, so a failure would stop one leader after another.
+            Err(error) if engine.term().is_some() => tracing::error!("{error}"),
+            logged => logged?,
+        }
     }
     for warning in engine.with_engine(|engine| engine.inspector().security_warnings()) {
         tracing::warn!("{warning}");

@@ -82,7 +82,7 @@ pub async fn serve<S: Socket>(
             ));
         }
     };
-    let qmgr = Arc::clone(port.engine().qmgr_name());
+    let qmgr = port.handle().port_settings().qmgr;
     let name = format!(
         "AMQP client {} from {}",
         Quoted(&open.container_id),

@@ -77,8 +77,13 @@ impl<S: Socket> Opening<'_, S> {
             Ok(frame) => decode(&frame.body).map(|(open, _)| open),
             Err(error) => Err(error),
         };
-        let open =
-            open.inspect_err(|error| refuse(self.last, port.engine().qmgr_name(), error.clone()))?;
+        let open = open.inspect_err(|error| {
+            refuse(
+                self.last,
+                &port.handle().port_settings().qmgr,
+                error.clone(),
+            )
+        })?;
         Ok((open, login))
     }
 

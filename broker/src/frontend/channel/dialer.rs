@@ -83,7 +83,7 @@ impl Dialer {
         let Some((cipher, peer)) = tls else {
             return Ok(Box::new(stream));
         };
-        let keys = self.keys.keys(engine).await?;
+        let keys = self.keys.keys(&engine.port_settings()).await?;
         let tls = keys.client.cipher(cipher).peer_name(peer)?;
         Ok(Box::new(keelmq_tls::connect(&tls, host, stream).await?))
     }

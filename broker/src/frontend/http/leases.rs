@@ -49,8 +49,11 @@ pub async fn take(
         return Ok(StatusCode::NO_CONTENT.into_response());
     };
     let limits = site.acceptor.limits();
-    let permit =
-        limits.count_connection(requester.caller().engine(), peer.caller.address, false)?;
+    let permit = limits.count_connection(
+        &requester.caller().engine().port_settings(),
+        peer.caller.address,
+        false,
+    )?;
     let length = asked.or(delivery.lease).unwrap_or(DEFAULT_LEASE);
     let (token, holding) = site.leases.add(Lease {
         requester,

@@ -5,6 +5,7 @@ use std::fmt;
 
 use axum::http::header;
 use axum::response::IntoResponse;
+use keelmq_group::{GroupStatus, MemberStatus, Role};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -12,8 +13,11 @@ use prometheus_client::registry::Registry;
 
 use super::failure::Failure;
 use super::requester::Requester;
+use super::site::SiteState;
 use crate::server::status;
-use crate::status::{BOUNDS, ChannelStatus, Finding, Latency, QueueStatus, Status, Usage};
+use crate::status::{
+    BOUNDS, ChannelStatus, Finding, GroupReport, Latency, QueueStatus, Status, Usage,
+};
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -54,6 +58,21 @@ const OF_CHANNELS: &[Metric<ChannelStatus>] = &[
 ];
 
 #[rustfmt::skip]
+const OF_GROUP: &[Metric<GroupStatus>] = &[
+    ("group_has_leader", "1 while this member knows of a leader that serves.", |group| group.leader.is_some().into()),
+    ("group_is_leader", "1 while this member is that leader.", |group| (group.leader.as_ref() == Some(&group.member)).into()),
+];
+
+#[rustfmt::skip]
+const OF_MEMBERS: &[Metric<MemberStatus>] = &[
+    ("member_reachable", "1 while the member answers this one.", |member| (member.role != Role::Unreachable).into()),
+    ("member_in_sync", "1 while it could take over at once.", |member| member.in_sync.into()),
+    ("member_backlog_bytes", "The log that it lacks.", |member| member.backlog as f64),
+    ("member_disk_short", "1 while its disk is nearly full.", |member| member.disk_short.into()),
+    ("member_clock_skew_seconds", "How far its clock is ahead of this member's.", |member| member.clock_skew),
+];
+
+#[rustfmt::skip]
 const OF_FINDINGS: &[Metric<()>] = &[
     ("finding", "1 for each finding of `keelmq status`.", |()| 1.0),
 ];
@@ -77,19 +96,64 @@ const TIMES_OF_CHANNELS: &[Histogram<ChannelStatus>] = &[
 /// The labels of one series, besides `qmgr`.
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
-pub async fn scrape(mut requester: Requester) -> Result<impl IntoResponse, Failure> {
-    let rendering = status::render(requester.caller().clone(), |status| Ok(render(status)));
-    let text = requester.run_durably(rendering).await?;
+/// A follower admits nobody, and gives the group's metrics to anybody. Without a leader, no other member could.
+pub async fn scrape(
+    site: SiteState,
+    requester: Result<Requester, Failure>,
+) -> Result<impl IntoResponse, Failure> {
+    let handle = site.port.handle();
+    let text = match (requester, handle.group()) {
+        (Ok(mut requester), _) => {
+            let rendering = status::render(requester.caller().clone(), |status| Ok(render(status)));
+            requester.run_durably(rendering).await?
+        }
+        (Err(_), Some(group)) if handle.current().is_err() => {
+            let report = GroupReport::of(group.member.status());
+            encode(&handle.port_settings().qmgr, GroupCollector(report))
+        }
+        (Err(failure), _) => return Err(failure),
+    };
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
 }
 
 fn render(status: Status) -> String {
-    let qmgr_label = ("qmgr".into(), status.qmgr.clone().into());
+    encode(&status.qmgr.clone(), StatusCollector(status))
+}
+
+fn encode(qmgr: &str, collector: impl Collector) -> String {
+    let qmgr_label = ("qmgr".into(), qmgr.to_owned().into());
     let mut registry = Registry::with_prefix_and_labels("keelmq", [qmgr_label].into_iter());
-    registry.register_collector(Box::new(StatusCollector(status)));
+    registry.register_collector(Box::new(collector));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).expect("writing to a string cannot fail");
     text
+}
+
+#[derive(Debug)]
+struct GroupCollector(GroupReport);
+
+impl Collector for GroupCollector {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        encode_group(&mut encoder, &self.0.status)?;
+        encode_findings(&mut encoder, &self.0.findings)
+    }
+}
+
+fn encode_group(encoder: &mut DescriptorEncoder, group: &GroupStatus) -> fmt::Result {
+    let members: Vec<_> = (group.members.iter())
+        .map(|member| (vec![("member", member.name.as_str())], member))
+        .collect();
+    encode_values(encoder, OF_GROUP, &[(Labels::new(), group)])?;
+    encode_values(encoder, OF_MEMBERS, &members)
+}
+
+fn encode_findings(encoder: &mut DescriptorEncoder, findings: &[Finding]) -> fmt::Result {
+    // Two findings can have the same labels, and a series must appear only once.
+    let series: BTreeSet<_> = findings
+        .iter()
+        .map(|finding| (finding_labels(finding), &()))
+        .collect();
+    encode_values(encoder, OF_FINDINGS, &Vec::from_iter(series))
 }
 
 #[derive(Debug)]
@@ -109,16 +173,13 @@ impl Collector for StatusCollector {
             .iter()
             .map(|channel| (channel_labels(channel), channel))
             .collect();
-        // Two findings can have the same labels, and a series must appear only once.
-        let findings: BTreeSet<_> = status
-            .findings
-            .iter()
-            .map(|finding| (finding_labels(finding), &()))
-            .collect();
         encode_values(encoder, OF_QMGR, &[(Labels::new(), status)])?;
         encode_values(encoder, OF_QUEUES, &queues)?;
         encode_values(encoder, OF_CHANNELS, &channels)?;
-        encode_values(encoder, OF_FINDINGS, &Vec::from_iter(findings))?;
+        encode_findings(encoder, &status.findings)?;
+        if let Some(group) = &status.group {
+            encode_group(encoder, group)?;
+        }
 
         let segments = status
             .latency

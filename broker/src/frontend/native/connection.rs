@@ -80,12 +80,13 @@ pub async fn serve<S: Socket>(
     let name = format!("{} from {origin}", Quoted(&hello.application));
     tracing::debug!("{name} connected.");
 
-    let client = Client::new(
-        caller,
-        commands,
-        agree_heartbeat(hello.heartbeat, &connected),
-        hello.version,
-    );
+    // A client gives up a silent broker after two heartbeats. By then the group has another leader.
+    let term = caller.engine().term();
+    let longest = term.map_or(Duration::MAX, |term| {
+        term.member.settings().failover_timeout
+    });
+    let heartbeat = agree_heartbeat(hello.heartbeat.min(longest), &connected);
+    let client = Client::new(caller, commands, heartbeat, hello.version);
     let mut socket = SocketLoop::new(wire, client, connection);
     let end = socket.run().await;
     let ending = socket.protocol.ending_of(end, &mut socket.wire.input.bytes);
@@ -311,7 +312,7 @@ impl Client {
         connection: &mut Connection,
     ) -> Result<(), Ending> {
         match service {
-            Service::Hello => Err(breach("a second Hello came")),
+            Service::Hello => Err(breach("a frame came that may only begin a connection")),
             Service::Goodbye => {
                 if number != 0 {
                     connection.begin_call(number).map_err(Ending::ClientFault)?;

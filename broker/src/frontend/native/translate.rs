@@ -79,7 +79,9 @@ fn translate_request(request: Request, body: Body) -> Translated {
         seen_through,
     };
     let operation = match request {
-        Request::Hello { .. } => return Translated::Service(Service::Hello),
+        Request::Hello { .. } | Request::GroupStatus {} | Request::GroupSwitch { .. } => {
+            return Translated::Service(Service::Hello);
+        }
         Request::Goodbye {} => return Translated::Service(Service::Goodbye),
         Request::Status {} => return Translated::Service(Service::Status),
         Request::Route { address } => return Translated::Service(Service::Route(address)),

@@ -102,11 +102,12 @@ impl Node {
                     identity: log.identity,
                     seed: random.u64(..),
                     log_folder: String::new(),
+                    is_replicated: false,
                 },
             )
             .unwrap();
         let compactor = Some(Compactor::start(
-            log.manager,
+            Box::new(log.manager),
             log.reader.clone(),
             &mut engine,
         )?);

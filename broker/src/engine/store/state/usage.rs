@@ -39,6 +39,11 @@ impl Usage {
         self.by_segment.get(&segment).copied().unwrap_or(0)
     }
 
+    /// The oldest segment with a live record.
+    pub fn oldest_segment(&self) -> Option<u32> {
+        self.by_segment.keys().next().copied()
+    }
+
     pub fn live(&self) -> u64 {
         self.live
     }
