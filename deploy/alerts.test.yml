@@ -50,3 +50,41 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, kind: dead_letters, subject: DLQ }
             exp_annotations: { summary: "DLQ: dead_letters. Run keelmq status." }
+  - interval: 1m
+    input_series:
+      - { series: 'keelmq_group_has_leader{qmgr="QM1", instance="a"}', values: "1 0x20" }
+      - { series: 'keelmq_group_has_leader{qmgr="QM1", instance="b"}', values: "1 1 1 0x20" }
+      - { series: 'keelmq_member_reachable{qmgr="QM1", member="mq-1"}', values: "1x22" }
+      - { series: 'keelmq_member_in_sync{qmgr="QM1", member="mq-1"}', values: "1 1 0x20" }
+      - { series: 'keelmq_member_reachable{qmgr="QM1", member="mq-2"}', values: "1 1 0x20" }
+      - { series: 'keelmq_member_in_sync{qmgr="QM1", member="mq-2"}', values: "1 1 0x20" }
+      - { series: 'keelmq_member_disk_short{qmgr="QM1", member="mq-1"}', values: "0 0 1x20" }
+      - { series: 'keelmq_member_clock_skew_seconds{qmgr="QM1", member="mq-1"}', values: "0.5 0.5 -3x20" }
+    promql_expr_test:
+      - { eval_time: 2m30s, expr: 'ALERTS{alertstate="firing"}', exp_samples: [] }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: KeelmqGroupHasNoLeader
+        exp_alerts:
+          - exp_labels: { severity: critical, qmgr: QM1 }
+            exp_annotations: { summary: "No member of QM1 serves. Run keelmq group status." }
+      - eval_time: 10m
+        alertname: KeelmqMemberLost
+        exp_alerts:
+          - exp_labels: { severity: warning, qmgr: QM1, member: mq-2 }
+            exp_annotations: { summary: "mq-2 cannot be reached. Run keelmq group status." }
+      - eval_time: 10m
+        alertname: KeelmqMemberBehind
+        exp_alerts:
+          - exp_labels: { severity: warning, qmgr: QM1, member: mq-1 }
+            exp_annotations: { summary: "mq-1 could not take over. Run keelmq group status." }
+      - eval_time: 10m
+        alertname: KeelmqMemberDiskShort
+        exp_alerts:
+          - exp_labels: { severity: critical, qmgr: QM1, member: mq-1 }
+            exp_annotations: { summary: "The disk of mq-1 is nearly full." }
+      - eval_time: 10m
+        alertname: KeelmqClockSkew
+        exp_alerts:
+          - exp_labels: { severity: warning, qmgr: QM1 }
+            exp_annotations: { summary: "The clocks of the members of QM1 differ by over a second." }

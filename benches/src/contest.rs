@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::loads::{self, BANDWIDTH, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::{Bound, Report};
-use crate::systems::{Keelmq, OverAmqp, Peer, System};
+use crate::systems::{Keelmq, KeelmqGroup, OverAmqp, Peer, System};
 use crate::traffic::Traffic;
 use crate::{Setup, limits};
 
@@ -277,5 +277,30 @@ pub async fn channel(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
         far / STOP_AND_WAIT,
         AtLeast(10.0),
     );
+    Ok(())
+}
+
+/// Each system has three processes on this machine, which share its disk and its cores.
+pub async fn groups(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
+    let mut systems: Vec<Box<dyn System>> = vec![Box::new(
+        KeelmqGroup::start(&setup.binary, &setup.scratch).await?,
+    )];
+    for peer in &setup.peers {
+        systems.extend(peer.start_cluster(&setup.scratch).await?);
+    }
+    let contest = Contest::warmed_up(setup, systems).await?;
+    let races = [
+        ("W1", Load::Puts { connections: 1 }, 1.2),
+        ("W2", Load::Puts { connections: 64 }, 3.0),
+        ("W3", Load::Through { size: SMALL }, 3.0),
+        ("W4", Load::Through { size: LARGE }, 1.5),
+    ];
+    for (index, (name, load, target)) in races.into_iter().enumerate() {
+        if index > 0 {
+            report.print_workload();
+        }
+        report.workload = format!("Group {name}");
+        contest.race(report, load, target).await?;
+    }
     Ok(())
 }

@@ -4,6 +4,7 @@ mod alone;
 mod chart;
 mod contest;
 mod depth;
+mod failover;
 mod limits;
 mod loads;
 mod report;
@@ -65,6 +66,10 @@ enum Workload {
     Stalls,
     /// The flash sale
     Sale,
+    /// W1 to W4 on three members, beside three nodes of RabbitMQ and of NATS
+    Group,
+    /// The time until clients resume after a group's leader is killed or falls silent
+    Failover,
 }
 
 /// Exits 1 if keelmq misses a target.
@@ -88,7 +93,7 @@ struct Args {
     /// The orders of the flash sale, two thirds of which fill its queue
     #[arg(long, default_value_t = 30_000, value_parser = clap::value_parser!(u64).range(100..))]
     orders: u64,
-    /// Divide the messages, queues and subscribers of `stalls` by this
+    /// Divide the messages, queues and subscribers of `stalls` and `failover` by this
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     scale_down: u16,
     /// Measure new folders
@@ -225,6 +230,8 @@ async fn run<'a>(
         Topics => topics::measure(&setup.binary, &setup.scratch, report).await,
         Stalls => stalls::measure(setup, report).await,
         Sale => alone::sale(setup, report).await,
+        Group => contest::groups(setup, report).await,
+        Failover => failover::measure(setup, report).await,
     }
 }
 

@@ -3,6 +3,7 @@
 mod amqp;
 mod beanstalkd;
 mod keelmq;
+mod keelmq_group;
 mod nats;
 mod rabbitmq;
 mod redis;
@@ -16,6 +17,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use clap::ValueEnum;
 pub use keelmq::{Keelmq, KeelmqSender, QUEUE};
+pub use keelmq_group::KeelmqGroup;
 
 /// The puts that a pipelining producer has in flight.
 pub const WINDOW: usize = 256;
@@ -95,10 +97,24 @@ impl Peer {
     pub async fn start(self, scratch: &Path) -> anyhow::Result<Box<dyn System>> {
         let server = server::Server::prepare(self.program(), scratch)?;
         Ok(match self {
-            Self::Rabbitmq => Box::new(rabbitmq::RabbitMq::start(server).await?),
+            Self::Rabbitmq => Box::new(rabbitmq::RabbitMq::start(vec![server]).await?),
             Self::Redis => Box::new(redis::Redis::start(server).await?),
-            Self::Nats => Box::new(nats::Nats::start(server).await?),
+            Self::Nats => Box::new(nats::Nats::start(vec![server]).await?),
             Self::Beanstalkd => Box::new(beanstalkd::Beanstalkd::start(server).await?),
+        })
+    }
+
+    /// Three nodes, with a queue that has a replica on each. None for a peer that has no such queue.
+    pub async fn start_cluster(self, scratch: &Path) -> anyhow::Result<Option<Box<dyn System>>> {
+        let servers = || {
+            (0..3)
+                .map(|_| server::Server::prepare(self.program(), scratch))
+                .collect::<anyhow::Result<Vec<_>>>()
+        };
+        Ok(match self {
+            Self::Rabbitmq => Some(Box::new(rabbitmq::RabbitMq::start(servers()?).await?)),
+            Self::Nats => Some(Box::new(nats::Nats::start(servers()?).await?)),
+            Self::Redis | Self::Beanstalkd => None,
         })
     }
 }

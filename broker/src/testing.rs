@@ -3,6 +3,8 @@
 mod frames;
 pub mod fuzzing;
 #[cfg(test)]
+mod group_simulator;
+#[cfg(test)]
 mod scenario;
 #[cfg(test)]
 mod simulator;

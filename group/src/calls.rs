@@ -3,6 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use futures_util::{SinkExt, StreamExt};
 use keelmq_storage::EncodedFrame;
@@ -20,10 +21,12 @@ const IDLE_TIMEOUTS: u32 = 30;
 
 impl Member {
     /// Serves one connection to its end. The caller has checked that the other end holds the group's key.
-    pub async fn serve(&self, stream: Box<dyn Stream>) {
-        if let Err(error) = self.serve_link(Link::new(stream)).await {
-            tracing::debug!("A member's connection ended: {error}");
-        }
+    pub fn serve(&self, stream: Box<dyn Stream>) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            if let Err(error) = self.serve_link(Link::new(stream)).await {
+                tracing::debug!("A member's connection ended: {error}");
+            }
+        })
     }
 
     async fn serve_link(&self, mut link: Link) -> io::Result<()> {

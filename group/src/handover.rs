@@ -18,7 +18,7 @@ use crate::{Member, Role};
 const WIND_DOWN: Duration = Duration::from_secs(2);
 /// A member is up to date if it has all that the leader had committed this long ago.
 const LAG_ALLOWED: Duration = Duration::from_secs(1);
-/// How often a switch looks whether the new leader serves.
+/// How often a handover looks whether what it waits for has happened.
 const POLL: Duration = Duration::from_millis(10);
 
 /// Why a member that answers and is up to date should still not lead.
@@ -134,6 +134,33 @@ impl Member {
             .ok_or_else(|| reasons.join(" "))
     }
 
+    /// The group serves nobody for seconds if the successor does not take over. So it is asked first, and a member
+    /// that is about to be fit is given a moment.
+    async fn confirm_successor(
+        &self,
+        joined: &Joined,
+        to: Option<&str>,
+    ) -> Result<(String, MemberId), String> {
+        let deadline = Instant::now() + self.settings.election_timeout();
+        loop {
+            if let Ok((name, ..)) = self.successor(joined, to) {
+                self.peers.refresh(&*self.host, &self.settings, &name).await;
+                if let Ok((name, id, _)) = self.successor(joined, Some(&name)) {
+                    return Ok((name, id));
+                }
+            }
+            let is_hopeless = self
+                .peers
+                .reports()
+                .values()
+                .all(|report| report.is_stopping);
+            if is_hopeless || Instant::now() > deadline {
+                return self.successor(joined, to).map(|(name, id, _)| (name, id));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
     /// Returns the name of the member that was elected.
     pub(crate) async fn hand_over(
         &self,
@@ -144,7 +171,7 @@ impl Member {
             return Ok(self.settings.name.clone());
         }
         let _only_change = joined.change_of_role.lock().await;
-        let (name, id, _) = self.successor(joined, to)?;
+        let (name, id) = self.confirm_successor(joined, to).await?;
         tracing::info!("Handing over to {name}.");
         let serving = joined.serving.lock().take();
         if let Some((winding_down, lost)) = serving {

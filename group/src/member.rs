@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use futures_util::future::select_all;
+use futures_util::future::{BoxFuture, select_all};
 use keelmq_storage::Contents;
 use keelmq_storage::disk::Disk;
 use openraft::async_runtime::WatchReceiver;
@@ -113,7 +113,12 @@ impl Member {
         &self.settings
     }
 
-    async fn start_raft(&self) -> Result<&Joined, Failure> {
+    /// The future is boxed so that openraft is compiled in this crate, and not again in each one that awaits it.
+    fn start_raft(&self) -> BoxFuture<'_, Result<&Joined, Failure>> {
+        Box::pin(self.open_store_and_raft())
+    }
+
+    async fn open_store_and_raft(&self) -> Result<&Joined, Failure> {
         let (disk, host) = (Arc::clone(&self.disk), Arc::clone(&self.host));
         let (store, writer) = self.host.blocking(|| Store::open(disk, host)).await?;
         let saved = store.lock().entries.saved.clone();
@@ -214,7 +219,11 @@ impl Member {
         failure
     }
 
-    async fn maintain(&self, joined: &Joined) -> Result<Infallible, Failure> {
+    fn maintain<'a>(&'a self, joined: &'a Joined) -> BoxFuture<'a, Result<Infallible, Failure>> {
+        Box::pin(self.run_tasks(joined))
+    }
+
+    async fn run_tasks(&self, joined: &Joined) -> Result<Infallible, Failure> {
         let mut failure = joined.store.failure.subscribe();
         let raft_stops = async {
             let mut metrics = joined.raft.server_metrics();

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -115,6 +114,11 @@ impl Peers {
         }
     }
 
+    /// Asks once, now. The last report may be from before the member was restarted.
+    pub async fn refresh(&self, host: &dyn Host, settings: &Settings, name: &str) {
+        self.note(name, ask(host, settings, name, &mut None).await);
+    }
+
     fn note(&self, name: &str, asked: io::Result<(Report, i64)>) {
         let mut contacts = self.0.lock();
         let contact = contacts.entry(name.to_owned()).or_default();
@@ -156,7 +160,7 @@ async fn ask(
     };
     *idle = Some(link);
     // The member read its clock at some moment of the call, so only a time outside the call is skew.
-    let took: Duration = started.elapsed();
+    let took = started.elapsed();
     let theirs = report.wall_time as i64;
     let skew = theirs - theirs.clamp(sent_at, sent_at + took.as_micros() as i64);
     Ok((report, skew))

@@ -111,8 +111,11 @@ impl Link {
 
     /// It loses nothing if it is cancelled.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        let closed = || io::Error::other("it closed the connection");
-        decode(&self.0.next().await.ok_or_else(closed)??)
+        match self.0.next().await {
+            Some(Ok(message)) => decode(&message),
+            Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+            _ => Err(io::Error::other("it closed the connection")),
+        }
     }
 
     /// The error is a [`Response::Refused`] too.

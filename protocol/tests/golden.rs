@@ -509,6 +509,10 @@ fn what_version_2_adds_keeps_its_bytes() {
             new_only: true,
             selector: "a".into(),
         },
+        Request::GroupStatus {},
+        Request::GroupSwitch {
+            to: Some("m".into()),
+        },
     ];
     check(requests, include_str!("golden/version_2.txt"));
     check(

@@ -113,11 +113,11 @@ impl SegmentManager {
     /// that the ballast gave up for writes.
     pub fn add_spare(&mut self) -> Result<bool, Error> {
         self.renew_ballast()?;
-        if self.ballast == Ballast::Missing {
-            Ok(false)
-        } else {
-            self.allocate_spare()
+        let is_added = self.ballast != Ballast::Missing && self.allocate_spare()?;
+        if !is_added && let Some(retention) = &self.files.retention {
+            retention.note_shortage();
         }
+        Ok(is_added)
     }
 
     /// Turns the ballast into a spare, for a log that has no other way to go on. Returns whether it could.
@@ -299,13 +299,10 @@ impl SegmentManager {
         self.files.retention.is_some()
     }
 
-    fn free_released(&mut self, is_short: bool) -> Result<(), Error> {
+    fn free_released(&mut self) -> Result<(), Error> {
         let Some(retention) = &self.files.retention else {
             return Ok(());
         };
-        if is_short {
-            retention.note_shortage();
-        }
         let first = self.files.manifest.lock().span().first;
         let unwanted: Vec<_> = (first..retention.free_before())
             .map(|number| {
@@ -350,7 +347,7 @@ impl SegmentManager {
     /// Makes one freed segment a spare, or deletes it if there are spares up to `keep_through`. Returns false if
     /// there is none. A segment that a reader has pinned waits, unless space `is_short` or too many wait.
     pub fn recycle_next(&mut self, keep_through: u32, is_short: bool) -> Result<bool, Error> {
-        self.free_released(is_short)?;
+        self.free_released()?;
         let Files {
             disk,
             layout,

@@ -13,18 +13,18 @@ use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("../tests/fixtures")
         .join(name)
 }
 
-fn is_recording() -> bool {
+pub fn is_recording() -> bool {
     std::env::var_os("RECORD_FIXTURES").is_some()
 }
 
 /// Leaves out the segments after `last`, which are spares.
-fn copy_log(from: &Path, to: &Path, last: u32) {
+pub fn copy_log(from: &Path, to: &Path, last: u32) {
     _ = std::fs::remove_dir_all(to);
     std::fs::create_dir_all(to).unwrap();
     for entry in from.read_dir().unwrap().map(Result::unwrap) {

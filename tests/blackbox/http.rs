@@ -50,7 +50,7 @@ impl Answer {
     }
 }
 
-fn curl(url: &str, options: &[&str]) -> Answer {
+pub fn curl(url: &str, options: &[&str]) -> Answer {
     let ran = run(
         Command::new("curl")
             .args(["-sSi", "--noproxy", "*", "-H", "Expect:", url])

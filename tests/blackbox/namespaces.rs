@@ -14,29 +14,29 @@ fn must(command: &str, input: &str) {
     assert_eq!(ran.status, 0, "{command}: {}", ran.err);
 }
 
-struct Host(String);
+pub struct Host(pub String);
 
 impl Host {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let host = Self(format!("keelmq-{}-{name}", std::process::id()));
         must(&format!("ip netns add {}", host.0), "");
         host
     }
 
-    fn run(&self, command: &str, input: &str) {
+    pub fn run(&self, command: &str, input: &str) {
         must(&format!("ip netns exec {} {command}", self.0), input);
     }
 
-    fn serve(&self, name: &str) -> BrokerProcess {
-        let launcher = ["ip", "netns", "exec", &self.0, BINARY]
+    /// What runs the binary on this host.
+    pub fn launcher(&self) -> Vec<std::ffi::OsString> {
+        ["ip", "netns", "exec", &self.0, BINARY]
             .map(Into::into)
-            .into();
-        BrokerProcess::start_through(
-            launcher,
-            &std::env::temp_dir(),
-            &["--name", name, "--listen", "127.0.0.1:1414"],
-        )
-        .unwrap()
+            .into()
+    }
+
+    fn serve(&self, name: &str) -> BrokerProcess {
+        let arguments = ["--name", name, "--listen", "127.0.0.1:1414"];
+        BrokerProcess::start_through(self.launcher(), &std::env::temp_dir(), &arguments).unwrap()
     }
 }
 

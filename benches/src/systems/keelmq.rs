@@ -212,7 +212,7 @@ impl Sender for KeelmqSender {
     }
 }
 
-struct KeelmqReceiver {
+pub struct KeelmqReceiver {
     consumer: Consumer,
     in_flight: VecDeque<Confirmation>,
 }

@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::StreamExt;
 
-use super::server::Server;
+use super::server::{Server, cpu_time, free_port};
 use super::{PREFETCH, Receiver, Sender, System};
 
 const STREAM: &str = "bench";
@@ -20,23 +20,42 @@ const CONSUMER: &str = "workers";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Nats {
+    /// Clients use this node, which has the stream's leader.
     server: Server,
+    other_nodes: Vec<Server>,
 }
 
 impl Nats {
-    pub async fn start(mut server: Server) -> anyhow::Result<Self> {
-        let (port, folder) = (server.port, server.folder());
-        let settings = format!(
-            "listen: 127.0.0.1:{port}\njetstream {{ store_dir: {folder:?}, sync_interval: always }}\n"
-        );
-        std::fs::write(folder.join("nats.conf"), settings)?;
-        server.command.arg("--config").arg(folder.join("nats.conf"));
-        let mut nats = Self { server };
-        nats.start_again().await?;
+    /// Several servers make one cluster.
+    pub async fn start(mut servers: Vec<Server>) -> anyhow::Result<Self> {
+        let ports = servers
+            .iter()
+            .map(|_| free_port())
+            .collect::<Result<Vec<_>, _>>()?;
+        let routes: Vec<_> = ports
+            .iter()
+            .map(|port| format!("nats://127.0.0.1:{port}"))
+            .collect();
+        for (index, server) in servers.iter_mut().enumerate() {
+            let (port, folder) = (server.port, server.folder());
+            let mut settings = format!(
+                "server_name: n{index}\nlisten: 127.0.0.1:{port}\njetstream {{ store_dir: {folder:?}, sync_interval: always }}\n"
+            );
+            if routes.len() > 1 {
+                settings += &format!(
+                    "cluster {{ name: bench, listen: 127.0.0.1:{}, routes: {routes:?} }}\n",
+                    ports[index]
+                );
+            }
+            std::fs::write(folder.join("nats.conf"), settings)?;
+            server.command.arg("--config").arg(folder.join("nats.conf"));
+            server.start(connect).await?;
+        }
         let queue = stream::Config {
             name: STREAM.into(),
             retention: stream::RetentionPolicy::WorkQueue,
             storage: stream::StorageType::File,
+            num_replicas: servers.len(),
             ..Default::default()
         };
         let workers = pull::Config {
@@ -45,13 +64,29 @@ impl Nats {
             ack_wait: PATIENCE,
             ..Default::default()
         };
-        connect(port)
+        // A new cluster refuses streams, or does not answer, until it has elected a leader of its own.
+        let mut context = connect(servers[0].port).await?;
+        context.set_timeout(Duration::from_secs(2));
+        let started = std::time::Instant::now();
+        let stream = loop {
+            match context.create_stream(queue.clone()).await {
+                Err(_) if started.elapsed() < PATIENCE => {
+                    tokio::time::sleep(Duration::from_millis(100)).await
+                }
+                made => break made?,
+            }
+        };
+        stream.create_consumer(workers).await?;
+        let leader = stream
+            .get_info()
             .await?
-            .create_stream(queue)
-            .await?
-            .create_consumer(workers)
-            .await?;
-        Ok(nats)
+            .cluster
+            .and_then(|cluster| cluster.leader);
+        let index = (0..servers.len()).position(|index| leader == Some(format!("n{index}")));
+        Ok(Self {
+            server: servers.remove(index.unwrap_or(0)),
+            other_nodes: servers,
+        })
     }
 }
 
@@ -70,6 +105,14 @@ impl System for Nats {
 
     fn pid(&self) -> u32 {
         self.server.pid()
+    }
+
+    fn cpu_time(&self) -> anyhow::Result<Duration> {
+        self.other_nodes
+            .iter()
+            .chain([&self.server])
+            .map(|node| cpu_time(node.pid()))
+            .sum()
     }
 
     fn kill(&mut self) -> anyhow::Result<()> {

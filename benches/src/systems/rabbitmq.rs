@@ -12,7 +12,7 @@ use lapin::{BasicProperties, Channel, Connection, Consumer, PublisherConfirm};
 use tokio::net::TcpStream;
 
 use super::amqp::Endpoint;
-use super::server::{Server, free_port};
+use super::server::{Server, cpu_time, free_port};
 use super::{PREFETCH, Receiver, Sender, System, Transactor};
 
 const QUEUE: &str = "bench";
@@ -20,48 +20,86 @@ const PERSISTENT: u8 = 2;
 const ACKNOWLEDGE_EVERY: u64 = 64;
 
 pub struct RabbitMq {
+    /// Clients use this node. The queue is declared through it, so it has the queue's leader.
     server: Server,
+    other_nodes: Vec<Server>,
     /// Erlang's name server. Left to itself, Erlang starts one that outlives the benchmark.
     _names: Server,
 }
 
 impl RabbitMq {
-    pub async fn start(mut server: Server) -> anyhow::Result<Self> {
-        let (port, folder) = (server.port, server.folder());
-        let mut names = Server::prepare("epmd", &folder)?;
+    /// Several servers make one cluster.
+    pub async fn start(mut servers: Vec<Server>) -> anyhow::Result<Self> {
+        let home = servers[0].folder();
+        let mut names = Server::prepare("epmd", &home)?;
         names
             .command
             .args(["-address", "127.0.0.1", "-port", &names.port.to_string()]);
         names
             .start(async |port| Ok(TcpStream::connect(("127.0.0.1", port)).await?))
             .await?;
-        let settings = format!(
-            "listeners.tcp.1 = 127.0.0.1:{port}\ndistribution.listener.interface = 127.0.0.1\n"
-        );
-        std::fs::write(folder.join("rabbitmq.conf"), settings)?;
-        server.command.envs([
-            ("HOME", folder.clone()),
-            ("RABBITMQ_CONFIG_FILE", folder.join("rabbitmq.conf")),
-            ("RABBITMQ_ENABLED_PLUGINS_FILE", folder.join("plugins")),
-            ("RABBITMQ_LOG_BASE", folder.join("log")),
-            ("RABBITMQ_MNESIA_BASE", folder.join("data")),
-        ]);
-        server.command.envs([
-            ("ERL_EPMD_ADDRESS", "127.0.0.1"),
-            ("ERL_EPMD_PORT", &names.port.to_string()),
-            ("RABBITMQ_DIST_PORT", &free_port()?.to_string()),
-            ("RABBITMQ_NODENAME", "rabbit@localhost"),
-            // The start script then becomes the server, whose process is the one to measure.
-            ("RUNNING_UNDER_SYSTEMD", "true"),
-        ]);
-        let mut rabbit = Self {
-            server,
+        for (index, server) in servers.iter_mut().enumerate() {
+            let (port, folder) = (server.port, server.folder());
+            let mut settings = format!(
+                "listeners.tcp.1 = 127.0.0.1:{port}\ndistribution.listener.interface = 127.0.0.1\n"
+            );
+            if index > 0 {
+                settings += "cluster_formation.peer_discovery_backend = classic_config\n";
+                for node in 0..=index {
+                    settings += &format!(
+                        "cluster_formation.classic_config.nodes.{node} = rabbit{node}@localhost\n"
+                    );
+                }
+            }
+            std::fs::write(folder.join("rabbitmq.conf"), settings)?;
+            server.command.envs([
+                // The nodes share Erlang's cookie through it.
+                ("HOME", home.clone()),
+                ("RABBITMQ_CONFIG_FILE", folder.join("rabbitmq.conf")),
+                ("RABBITMQ_ENABLED_PLUGINS_FILE", folder.join("plugins")),
+                ("RABBITMQ_LOG_BASE", folder.join("log")),
+                ("RABBITMQ_MNESIA_BASE", folder.join("data")),
+            ]);
+            server.command.envs([
+                ("ERL_EPMD_ADDRESS", "127.0.0.1"),
+                ("ERL_EPMD_PORT", &names.port.to_string()),
+                ("RABBITMQ_DIST_PORT", &free_port()?.to_string()),
+                ("RABBITMQ_NODENAME", &format!("rabbit{index}@localhost")),
+                // The start script then becomes the server, whose process is the one to measure.
+                ("RUNNING_UNDER_SYSTEMD", "true"),
+            ]);
+            server.start(Link::open).await?;
+        }
+        Link::open(servers[0].port).await?.declare(QUEUE).await?;
+        for server in &servers {
+            ensure!(
+                holds_replica(server)?,
+                "a node of RabbitMQ has no replica of the queue"
+            );
+        }
+        Ok(Self {
+            server: servers.remove(0),
+            other_nodes: servers,
             _names: names,
-        };
-        rabbit.start_again().await?;
-        Link::open(port).await?.declare(QUEUE).await?;
-        Ok(rabbit)
+        })
     }
+}
+
+/// A quorum queue's replica is a folder whose name begins with its virtual host and its own name.
+fn holds_replica(server: &Server) -> anyhow::Result<bool> {
+    let mut folders = vec![server.folder().join("data")];
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir(folder)? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with("2F_BEN") {
+                return Ok(true);
+            }
+            if entry.file_type()?.is_dir() {
+                folders.push(entry.path());
+            }
+        }
+    }
+    Ok(false)
 }
 
 #[async_trait(?Send)]
@@ -72,6 +110,14 @@ impl System for RabbitMq {
 
     fn pid(&self) -> u32 {
         self.server.pid()
+    }
+
+    fn cpu_time(&self) -> anyhow::Result<std::time::Duration> {
+        self.other_nodes
+            .iter()
+            .chain([&self.server])
+            .map(|node| cpu_time(node.pid()))
+            .sum()
     }
 
     fn amqp_endpoint(&self) -> Option<Endpoint> {

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::child::stop_on_signals;
 use super::group::write_key;
+use crate::server::SOCKET;
 use crate::status::GroupReport;
 
 const NAMES: [&str; 3] = ["mq-0", "mq-1", "mq-2"];
@@ -61,7 +62,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         stop.clone(),
     )?);
     let temporary = tempfile::Builder::new().prefix("keelmq-demo-").tempdir()?;
-    let folder = args.data.as_deref().unwrap_or(temporary.path());
+    let folder = &std::path::absolute(args.data.as_deref().unwrap_or(temporary.path()))?;
     let mut members = start_members(folder, args.port)?;
     let watched = stop.run_until_cancelled(watch(&mut members, folder)).await;
     for member in &mut members {
@@ -192,11 +193,14 @@ fn introduce(members: &[Member], servers: &str, folder: &Path) {
             ));
         }
     }
+    // Only a socket makes its caller an administrator.
+    let sockets = NAMES.map(|name| format!("unix:{}", folder.join(name).join(SOCKET).display()));
+    let sockets = shell_words::quote(&sockets.join(",")).into_owned();
     say(format_args!(
         "\nTry this in another terminal. Then kill the leader's process, and try it again.\n\n  \
-         export KEELMQ_SERVER={servers}\n  \
+         export KEELMQ_SERVER={sockets}\n  \
          echo 'DEFINE QLOCAL(ORDERS)' | keelmq mqsc\n  \
-         keelmq put ORDERS 'order 17'\n  \
+         echo 'order 17' | keelmq put ORDERS\n  \
          keelmq group status\n"
     ));
 }

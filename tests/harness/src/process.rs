@@ -53,6 +53,17 @@ impl BrokerProcess {
         Ok(())
     }
 
+    /// As [`Self::start_again`], with other arguments from now on.
+    pub fn start_again_with(&mut self, arguments: &[&str]) -> anyhow::Result<()> {
+        self.arguments = arguments.iter().map(ToString::to_string).collect();
+        self.start_again()
+    }
+
+    /// Whether it has not exited.
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+
     /// Sends SIGKILL, and waits for the broker to exit.
     pub fn kill(&mut self) -> anyhow::Result<()> {
         self.child.kill()?;

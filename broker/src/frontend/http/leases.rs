@@ -94,6 +94,11 @@ pub async fn settle(
     Query(times): Query<Times>,
     body: Body,
 ) -> Result<StatusCode, Failure> {
+    // A group's follower has no leases, and names the leader.
+    site.port
+        .handle()
+        .current()
+        .map_err(Failure::disconnected)?;
     let (body, _) = site.read_body(body, MAX_SCRIPT).await?;
     let mut error = String::from_utf8_lossy(&body).into_owned();
     error.truncate(error.floor_char_boundary(MAX_ERROR));
