@@ -577,7 +577,7 @@ impl Drop for Seed {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!(
-                "Repeat it with: SEEDS={}..{} cargo test --lib simulator",
+                "Repeat it with: SEEDS={}..{} cargo test --lib testing::simulator",
                 self.0,
                 self.0 + 1
             );

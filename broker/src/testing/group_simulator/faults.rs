@@ -49,7 +49,11 @@ impl World {
     /// As the runbook says.
     fn replace_damaged_member(&mut self) {
         for index in 0..self.nodes.len() {
-            if self.nodes[index].knows_of_damage() && self.is_healthy_except(Some(index)) {
+            let node = &self.nodes[index];
+            assert!(node.may_be_damaged || !node.knows_of_damage(), "a sound member counts as damaged");
+            // An operator is not always at hand.
+            let is_noticed = !self.is_stormy || self.random.u8(..8) == 0;
+            if node.knows_of_damage() && is_noticed && self.is_healthy_except(Some(index)) {
                 self.count("damaged members that were replaced");
                 self.nodes[index].replace_disk(self.now);
             }
@@ -62,13 +66,18 @@ impl World {
         let victim = leader.filter(|_| self.random.bool()).unwrap_or(any);
         let longest = [300, 2_000, 7_000][self.random.usize(..3)];
         let length = Duration::from_millis(self.random.u64(20..longest));
-        let (what, repair) = match self.random.u8(..16) {
+        let (what, repair) = match self.random.u8(..17) {
             0..=3 => {
                 self.partition(victim);
                 ("partitions", Repair::Network)
             }
             4 | 5 if !self.nodes[victim].is_paused => {
                 self.nodes[victim].is_paused = true;
+                if self.random.bool() {
+                    // It then wakes among clients, before any member can tell it that it was replaced.
+                    self.cut_off(victim, true, true);
+                    self.repairs.push((self.now + length + Duration::from_secs(1), Repair::Network));
+                }
                 (
                     "pauses",
                     Repair::Resume(victim, self.random.bool().then_some(length)),
@@ -109,7 +118,7 @@ impl World {
                 self.nodes[victim].is_held_down = true;
                 ("lost disks", Repair::Start(victim))
             }
-            14 if self.may_lose(victim) => return self.damage(victim),
+            14 | 15 if self.may_lose(victim) => return self.damage(victim),
             _ => {
                 self.nodes[any].switch();
                 return self.count("switches");
@@ -129,14 +138,20 @@ impl World {
     }
 
     fn partition(&mut self, victim: usize) {
-        let kind = self.random.u8(..4);
+        match self.random.u8(..4) {
+            0 => self.cut_off(victim, true, false),
+            1 => self.cut_off(victim, false, true),
+            2 => self.cut_off(victim, true, true),
+            _ => {
+                let other = (victim + 1) % self.nodes.len();
+                self.network.cut(victim, other);
+                self.network.cut(other, victim);
+            }
+        }
+    }
+
+    fn cut_off(&self, victim: usize, mutes: bool, deafens: bool) {
         for other in (0..self.nodes.len()).filter(|other| *other != victim) {
-            let (mutes, deafens) = match kind {
-                0 => (true, false),
-                1 => (false, true),
-                2 => (true, true),
-                _ => [(true, true), (false, false)][self.random.usize(..2)],
-            };
             if mutes {
                 self.network.cut(victim, other);
             }
@@ -153,7 +168,7 @@ impl World {
             if let Some(number) = summary.strip_suffix(".sum")
                 && node.disk.open(&format!("{number}.seg")).is_ok()
             {
-                for _ in 0..8 {
+                for _ in 0..32 {
                     node.disk
                         .flip_bit(&format!("{number}.seg"), self.random.usize(4096..1 << 20));
                 }
