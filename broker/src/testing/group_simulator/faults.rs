@@ -50,7 +50,10 @@ impl World {
     fn replace_damaged_member(&mut self) {
         for index in 0..self.nodes.len() {
             let node = &self.nodes[index];
-            assert!(node.may_be_damaged || !node.knows_of_damage(), "a sound member counts as damaged");
+            assert!(
+                node.may_be_damaged || !node.knows_of_damage(),
+                "a sound member counts as damaged"
+            );
             // An operator is not always at hand.
             let is_noticed = !self.is_stormy || self.random.u8(..8) == 0;
             if node.knows_of_damage() && is_noticed && self.is_healthy_except(Some(index)) {
@@ -76,7 +79,8 @@ impl World {
                 if self.random.bool() {
                     // It then wakes among clients, before any member can tell it that it was replaced.
                     self.cut_off(victim, true, true);
-                    self.repairs.push((self.now + length + Duration::from_secs(1), Repair::Network));
+                    self.repairs
+                        .push((self.now + length + Duration::from_secs(1), Repair::Network));
                 }
                 (
                     "pauses",
