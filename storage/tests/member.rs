@@ -8,7 +8,7 @@ use keelmq_storage::{
     Contents, EncodedFrame, Error, MemberLog, NewLog, Opened, SegmentSize, Staging, leave_group,
 };
 
-/// Five such frames fill a segment.
+/// Five frames with so many bytes fill a segment.
 const LONG: usize = 200_000;
 const NEW: NewLog = NewLog {
     segment_size: SegmentSize::MIN,
@@ -35,7 +35,9 @@ fn next_frames(disk: &FakeDisk, names: std::ops::Range<u8>, length: usize) -> Ve
     let frames = opened.unwrap().frames;
     let mut tail = frames.tail(1, log.end());
     let encode = |(name, index): (u8, u64)| {
-        tail.append(|fields| fields.put_u8(name), vec![name; length].into());
+        for part in vec![name; length].chunks(SegmentSize::MIN.max_body() as usize) {
+            tail.append(|fields| fields.put_u8(name), Bytes::copy_from_slice(part));
+        }
         frames.encode(&tail.take_frame().unwrap(), index, 2)
     };
     names.zip(log.end().next_frame..).map(encode).collect()
@@ -86,6 +88,7 @@ fn contents(disk: &FakeDisk) -> (String, Vec<u8>) {
         })
         .unwrap();
         assert_eq!(names, replayed);
+        names.dedup();
     }
     (String::from_utf8(log.state().to_vec()).unwrap(), names)
 }

@@ -197,6 +197,17 @@ async fn a_follower_names_the_leader_over_every_protocol() {
     get(follower, "/metrics").expect(200, "keelmq_group_is_leader{qmgr=\"QM1\"} 0");
     let in_sync = format!("keelmq_member_in_sync{{qmgr=\"QM1\",member=\"mq-{leader}\"}} 1");
     get(follower, "/metrics").expect(200, &in_sync);
+    let metrics = get(leader, "/metrics").expect(200, "").body;
+    let words = include_str!("../../deploy/alerts.yml")
+        .split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    for name in
+        words.filter(|word| word.starts_with("keelmq_group_") || word.starts_with("keelmq_member_"))
+    {
+        assert!(
+            metrics.contains(&format!("\n{name}{{")),
+            "{name} is no metric"
+        );
+    }
 }
 
 #[tokio::test]

@@ -413,6 +413,8 @@ async fn the_metrics_have_the_figures_and_all_that_the_alerts_and_the_dashboard_
     for name in used
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|word| word.starts_with("keelmq_"))
+        // Only a member has these, and the tests of groups check them.
+        .filter(|name| !name.starts_with("keelmq_group_") && !name.starts_with("keelmq_member_"))
     {
         assert!(
             metrics.contains(&format!("\n{name}{{")),

@@ -178,9 +178,22 @@ async fn every_key_of_the_supplied_configuration_works_and_an_unknown_one_is_an_
     let text = format!("\u{feff}{}", lines.collect::<Vec<_>>().join("\r\n"))
         .replace(":9443", ":0")
         .replace("16MB", "1mb");
+    // The keys of a group are read first. Without the other members it could not serve, so they are then left out.
+    let arguments = ["--config", file.to_str().unwrap()];
+    std::fs::write(&file, &text).unwrap();
+    let error = start_with(&arguments).err().unwrap().to_string();
+    assert!(error.contains("group.pem cannot be read"), "{error}");
+    let is_for_group = |line: &str| {
+        ["member", "group-", "failover-"]
+            .iter()
+            .any(|key| line.starts_with(key))
+    };
+    let text: String = text
+        .split_inclusive('\n')
+        .filter(|line| !is_for_group(line))
+        .collect();
     std::fs::write(&file, &text).unwrap();
     std::fs::write(folder.path().join("QM1.mqsc"), "DEFINE QLOCAL(FROM.FILE)").unwrap();
-    let arguments = ["--config", file.to_str().unwrap()];
     let broker = BrokerProcess::start(Path::new(BINARY), folder.path(), &arguments).unwrap();
     assert_eq!(figure(&broker, "FROM.FILE", "curdepth").await, 0);
     assert!(broker.log().contains("The console is at"));

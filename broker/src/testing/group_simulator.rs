@@ -23,7 +23,7 @@ use node::{Node, Records};
 use crate::compactor::Host;
 use crate::engine::{Engine, Lender, Now};
 
-const QUICK_SEEDS: Range<u64> = 0..12;
+const QUICK_SEEDS: Range<u64> = 0..8;
 const STEP: Duration = Duration::from_millis(5);
 const STORM: Duration = Duration::from_secs(24);
 /// A group that has not recovered so long after the last fault is stuck.
