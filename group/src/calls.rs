@@ -162,7 +162,13 @@ async fn answer_raft(
     let Joined { raft, store, .. } = joined;
     Ok(match request {
         Request::Append(append) => {
-            Response::Appended(raft.append_entries(append).await?.map_err(Into::into))
+            let has_entries = !append.entries.is_empty();
+            let appended = raft.append_entries(append).await?;
+            if has_entries && appended.is_ok() {
+                // It follows by entries again, and so needs no copy.
+                joined.note_room_for_copy(true);
+            }
+            Response::Appended(appended.map_err(Into::into))
         }
         Request::Vote(request) => Response::Voted(raft.vote(request).await?),
         Request::PreVote(request) => Response::Voted(raft.pre_vote(request).await?),

@@ -5,7 +5,7 @@
 pub enum Failure {
     /// Its own copy of the log cannot be trusted.
     #[error(
-        "this member's log cannot be used, because {0}. If the other members are healthy, empty its data folder and \
+        "this member's log cannot be used, because {0}. If the other members are healthy, move its folder `log` away and \
          start it again: the leader then sends it a new copy"
     )]
     Damaged(String),

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use keelmq_storage::{Error, Extent, Frames, Reader, SegmentManager, Tail};
+use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
@@ -129,8 +130,13 @@ impl Member {
 
     /// Commits a blank entry. That proves a majority, and applies all that an earlier service had proposed.
     async fn confirm_term(&self, joined: &Joined) -> Option<u64> {
-        // An isolated leader would otherwise add an entry at each try.
+        // A leader that is isolated, or whose followers have no room, would otherwise add an entry at each try.
         self.confirm_leadership(joined).await.ok()?;
+        let has_committed_all = |metrics: &openraft::RaftMetrics<_>| {
+            metrics.local_committed.index() >= metrics.last_log_index
+        };
+        let wait = joined.raft.wait(Some(self.settings.election_timeout()));
+        wait.metrics(has_committed_all, "a commit").await.ok()?;
         let writing = joined.raft.write_blank();
         let written = tokio::time::timeout(self.settings.stall_timeout(), writing).await;
         Some(term_of(&written.ok()?.ok()?.log_id))

@@ -33,7 +33,7 @@ pub fn next_step(settings: &Settings, own: Folder, reports: &BTreeMap<String, Re
         if own == Folder::SingleLog {
             return Step::Wait(format!(
                 "{} holds a single broker's log, and a group already exists on {in_group}. To keep this log, stop \
-                 those members and empty their data folders. To keep the group, empty this member's.",
+                 those members and move their folders `log` away. To keep the group, move this member's.",
                 settings.name
             ));
         }
@@ -41,7 +41,8 @@ pub fn next_step(settings: &Settings, own: Folder, reports: &BTreeMap<String, Re
         return match leader.and_then(Report::group) {
             Some(group) => Step::Join(group),
             None => Step::Wait(format!(
-                "{} has an empty folder, and waits until the group on {in_group} has a leader.",
+                "{} has an empty folder, and waits until the group on {in_group} has a leader. That takes a majority \
+                 of members that still have their data.",
                 settings.name
             )),
         };
@@ -69,8 +70,8 @@ pub fn next_step(settings: &Settings, own: Folder, reports: &BTreeMap<String, Re
         [only] => only,
         ref several => {
             return Step::Wait(format!(
-                "{} each hold a single broker's log, and a group can begin with only one. Empty the data folders of \
-                 all but one.",
+                "{} each hold a single broker's log, and a group can begin with only one. Move the folder `log` \
+                 away on all but one.",
                 several.join(" and ")
             ));
         }
@@ -132,7 +133,15 @@ impl Member {
                     let state = |next_frame| wire::encode(&founder_state(saved, name, next_frame));
                     let found = move || {
                         prepare()?;
-                        Ok(MemberLog::found(disk, state)?)
+                        MemberLog::found(disk, state).map_err(|error| match error {
+                            // This is the only copy, so the remedies of a member do not apply.
+                            error if error.is_damage() => Failure::Other(format!(
+                                "a group cannot be founded on a damaged log: {}. Run `keelmq check --data DIR --repair`, \
+                                 and start again. The folder is still a single broker's",
+                                error.cause()
+                            )),
+                            error => error.into(),
+                        })
                     };
                     return self.host.blocking(found).await;
                 }

@@ -18,6 +18,9 @@ use crate::{Member, Role};
 const WIND_DOWN: Duration = Duration::from_secs(2);
 /// A member is up to date if it has all that the leader had committed this long ago.
 const LAG_ALLOWED: Duration = Duration::from_secs(1);
+/// A leader that is short of disk makes way only for a member whose disk holds this many segments more. A leader needs
+/// more room than a follower, so members with equal disks would otherwise pass the leadership round without end.
+const MORE_SEGMENTS: u64 = 3;
 /// How often a handover looks whether what it waits for has happened.
 const POLL: Duration = Duration::from_millis(10);
 
@@ -127,8 +130,11 @@ impl Member {
                 Err(why) => reasons.push(format!("{name} cannot take over, because {why}.")),
             }
         }
-        let rank =
-            |(_, id, report): &(String, MemberId, Report)| (!report.is_short, joined.matched(*id));
+        let is_short = joined.is_short();
+        let rank = |(_, id, report): &(String, MemberId, Report)| {
+            let room = is_short.then_some(report.capacity);
+            (!report.is_short, room, joined.matched(*id))
+        };
         fit.into_iter()
             .max_by_key(rank)
             .ok_or_else(|| reasons.join(" "))
@@ -207,6 +213,13 @@ impl Member {
         })
     }
 
+    /// Tells the member that its log's files are gone or unreadable, so that it makes way for one with a sound copy.
+    pub fn note_damage(&self, cause: &str) {
+        if let Some(joined) = self.joined.get() {
+            joined.store.retention.note_damage(|| cause.to_owned());
+        }
+    }
+
     /// Notes what the leader has committed, and hands over when another member would do better.
     pub(crate) async fn watch_own_health(&self, joined: &Joined) -> Infallible {
         loop {
@@ -221,7 +234,7 @@ impl Member {
             if own.leading.is_none() || joined.is_stopping.load(SeqCst) {
                 continue;
             }
-            let Ok((_, _, other)) = self.successor(joined, None) else {
+            let Ok((name, _, other)) = self.successor(joined, None) else {
                 continue;
             };
             let why = match &own {
@@ -231,11 +244,15 @@ impl Member {
                 Report {
                     is_stalled: true, ..
                 } => "its disk has stalled",
-                Report { is_short: true, .. } if !other.is_short => "its disk is nearly full",
+                Report { is_short: true, .. }
+                    if !other.is_short && other.capacity >= own.capacity + MORE_SEGMENTS =>
+                {
+                    "its disk is nearly full"
+                }
                 _ => continue,
             };
             tracing::warn!("This member gives up the leadership, because {why}.");
-            if let Err(why) = self.hand_over(joined, None).await {
+            if let Err(why) = self.hand_over(joined, Some(&name)).await {
                 tracing::warn!("{why}");
             }
         }

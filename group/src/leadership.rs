@@ -64,6 +64,8 @@ pub struct Leadership {
     term: u64,
     next_frame: AtomicU64,
     patience: Duration,
+    /// Heartbeats keep the lease alive even while no majority can store a frame.
+    commit_timeout: Duration,
     winding_down: CancellationToken,
     _ends_service: DropGuard,
 }
@@ -92,6 +94,7 @@ impl Leadership {
             term,
             next_frame: AtomicU64::new(next_frame),
             patience: member.settings.failover_timeout,
+            commit_timeout: 2 * member.settings.stall_timeout(),
             winding_down,
             _ends_service: lost.drop_guard(),
         }
@@ -130,6 +133,16 @@ impl Leadership {
             let leader = log_id(self.term, 0).leader_id;
             write.with_leader(leader).responder(responder).await.ok()?;
             answer.await.ok()?.ok()
+        };
+        let committing = async {
+            let timed = tokio::time::timeout(self.commit_timeout, committing).await;
+            timed.unwrap_or_else(|_| {
+                tracing::warn!(
+                    "No majority has stored a write for {:?}, so this leader stops serving.",
+                    self.commit_timeout
+                );
+                None
+            })
         };
         match self.lost().run_until_cancelled(committing).await.flatten() {
             Some(_) => Ok(encoded.end()),

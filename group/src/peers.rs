@@ -47,6 +47,8 @@ pub struct Report {
     /// Whether it has replayed its log, and could serve at once.
     pub is_replayed: bool,
     pub is_short: bool,
+    /// How many segments its disk could hold.
+    pub capacity: u64,
     pub is_stalled: bool,
     pub is_stopping: bool,
     pub damage: Option<String>,
@@ -77,6 +79,8 @@ pub struct Contact {
     pub last_report: Option<Report>,
     /// Why the latest call failed. None if it was answered, or is the first.
     pub fault: Option<String>,
+    /// Whether the fault is in the settings or the folder of one of the two, so that waiting does not help.
+    pub is_misconfigured: bool,
     /// Microseconds by which its clock is certainly ahead of this member's.
     pub skew: i64,
 }
@@ -130,10 +134,13 @@ impl Peers {
                 *contact = Contact {
                     last_report: Some(report),
                     fault: None,
+                    is_misconfigured: false,
                     skew,
                 };
             }
             Err(error) => {
+                // Only a refusal has this kind. The system's own errors never do.
+                contact.is_misconfigured = error.kind() == io::ErrorKind::Other;
                 if contact.fault.replace(error.to_string()).is_none() {
                     tracing::warn!("Member {name} cannot be reached: {error}.");
                 }

@@ -93,7 +93,8 @@ impl Member {
                 .as_ref()
                 .map_or(0, |report| report.segment);
             // A member that answers is catching up, as it does after a snapshot, and is given time to finish.
-            let allowance = if contact.report().is_some() {
+            // One that is short of disk cannot.
+            let allowance = if contact.report().is_some_and(|report| !report.is_short) {
                 most_kept
             } else {
                 worth_keeping

@@ -94,6 +94,7 @@ pub async fn receive(
     let response = match stage_and_install(member, joined, &mut link, outline).await {
         Ok(response) => Response::Installed(response),
         Err(error) => {
+            tracing::warn!("The copy of the leader's log was not completed: {error}");
             // The leader tries again at once, and reads a whole segment each time.
             tokio::time::sleep(member.settings.failover_timeout).await;
             Response::Refused(error.to_string())

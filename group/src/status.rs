@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Member;
 use crate::formation::{Step, next_step};
 use crate::member::Joined;
-use crate::peers::{Contact, Leading, Report};
+use crate::peers::{Contact, Folder, Leading, Report};
 
 /// The group as one member sees it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub struct GroupStatus {
     pub member: String,
     /// The member that admits clients, if one does.
     pub leader: Option<String>,
-    /// Why the member that answers has not joined a group yet, if it has not.
+    /// Why the member that answers has not joined the group, if it has not.
     pub forming: Option<String>,
     /// In the order of the configuration.
     pub members: Vec<MemberStatus>,
@@ -81,6 +81,8 @@ pub struct MemberStatus {
     pub damage: Option<String>,
     /// Why it is unreachable.
     pub fault: Option<String>,
+    /// Whether that is a wrong setting or a wrong folder, on it or on the member that answers.
+    pub misconfigured: bool,
 }
 
 impl Member {
@@ -112,6 +114,7 @@ impl Member {
             log_length: 0,
             is_replayed: false,
             is_short: false,
+            capacity: 0,
             is_stalled: false,
             is_stopping: false,
             damage: None,
@@ -134,6 +137,7 @@ impl Member {
                 u64::from(end.segment()) * u64::from(size) + u64::from(end.offset());
             report.is_replayed = joined.is_replayed.load(SeqCst);
             report.is_short = joined.is_short();
+            report.capacity = (store.retention.capacity().checked_div(size.into())).unwrap_or(0);
             report.is_stalled =
                 writing_since.is_some_and(|since| since.elapsed() > self.settings.stall_timeout());
             report.is_stopping = joined.is_stopping.load(SeqCst);
@@ -150,18 +154,42 @@ impl Member {
             };
         }
         let mut contact = self.peers.contact(name);
-        let groups = contact
-            .report()
-            .and_then(Report::group)
-            .zip(self.joined.get());
-        if groups.is_some_and(|(theirs, own)| theirs != own.group) {
-            contact.last_report = None;
-            contact.fault = Some(
-                "it belongs to another group. Empty its data folder, or correct `members`"
-                    .to_owned(),
-            );
-        }
+        let fault = match (contact.report().map(|report| report.folder), self.folder()) {
+            (Some(Folder::Member(theirs, _)), Folder::Member(own, _)) if theirs != own => {
+                "it belongs to another group. Correct `members`, or replace the data of the member that is out of date"
+            }
+            (Some(Folder::SingleLog), Folder::Member(..)) => {
+                "it holds a single broker's log, which joining would replace. Move its folder `log` away to let it join"
+            }
+            _ => return contact,
+        };
+        contact.last_report = None;
+        contact.fault = Some(fault.to_owned());
+        contact.is_misconfigured = true;
         contact
+    }
+
+    /// Why this member is outside the group that the others form, if it is.
+    fn why_outside(&self) -> Option<String> {
+        let reports = self.peers.reports();
+        let Some(joined) = self.joined.get() else {
+            return Some(match next_step(&self.settings, self.folder(), &reports) {
+                Step::Wait(why) => why,
+                Step::Found | Step::Join(_) => "The group is forming.".to_owned(),
+            });
+        };
+        let groups: Vec<_> = reports.values().filter_map(Report::group).collect();
+        let is_majority = |group| {
+            groups.iter().filter(|other| *other == group).count() > self.settings.names.len() / 2
+        };
+        let is_left_out = (groups.iter()).any(|group| *group != joined.group && is_majority(group));
+        is_left_out.then(|| {
+            format!(
+                "A majority of the members has formed another group. To join them, stop {}, move its folder `log` \
+                 away and start it.",
+                self.settings.name
+            )
+        })
     }
 
     /// It never waits. It may be called outside the runtime.
@@ -209,22 +237,15 @@ impl Member {
                 clock_skew: report.map_or(0.0, |_| contact.skew as f64 / 1e6),
                 damage: last.and_then(|report| report.damage.clone()),
                 fault: contact.fault.clone(),
+                misconfigured: contact.is_misconfigured,
             }
         };
-        let step = self
-            .joined
-            .get()
-            .is_none()
-            .then(|| next_step(&self.settings, self.folder(), &self.peers.reports()));
         GroupStatus {
             member: self.settings.name.clone(),
             leader: leader
                 .filter(|(_, leading)| leading.is_serving)
                 .map(|(name, _)| name.clone()),
-            forming: step.map(|step| match step {
-                Step::Wait(why) => why,
-                Step::Found | Step::Join(_) => "The group is forming.".to_owned(),
-            }),
+            forming: self.why_outside(),
             members: names.iter().zip(&contacts).map(describe).collect(),
         }
     }

@@ -175,7 +175,7 @@ impl Store {
         if self.lock().entries.saved.damage.is_none() {
             tracing::error!(
                 "This member's log is damaged, so it will not be elected again: {cause}. \
-                 Once another member leads, stop this one, empty its data folder and start it."
+                 Once another member leads, stop this one, move its folder `log` away and start it."
             );
             // A failure of the disk is reported by the writer.
             _ = self

@@ -56,6 +56,11 @@ pub struct Findings {
 }
 
 impl Findings {
+    /// False for a segment of which the first release kept only the summary.
+    pub fn has_bodies(&self) -> bool {
+        !self.bytes.is_empty()
+    }
+
     /// The body of a record, if all of the record is intact.
     pub fn body(&self, extent: Extent) -> Option<Bytes> {
         let record = RawRecord::decode(

@@ -165,6 +165,7 @@ impl SegmentManager {
     /// Returns the open segment if its blocks are shared too. The caller should then [`crate::Tail::seal`] it.
     pub fn review_files(&mut self) -> Result<Option<u32>, Error> {
         self.renew_ballast()?;
+        self.measure_capacity();
         let Files {
             disk,
             layout,
@@ -196,6 +197,18 @@ impl SegmentManager {
             .open(&segment_name(open))
             .or_fail_segment(&**disk, "open", open)?;
         Ok((!file.owns_its_blocks()).then_some(open))
+    }
+
+    fn measure_capacity(&self) {
+        let files = &*self.files;
+        if let Some(retention) = &files.retention
+            && let Ok(space) = files.disk.space()
+        {
+            let first = files.manifest.lock().span().first;
+            let segments = files.pool.lock().last_number().saturating_sub(first) + 1;
+            let held = u64::from(segments) * u64::from(self.segment_size().bytes());
+            retention.note_capacity(space.free.saturating_add(held));
+        }
     }
 
     /// Takes one small step: writes a summary, or zeroes part of a spare. False means that none is left.
@@ -273,6 +286,11 @@ impl SegmentManager {
         in_memory
             .or_else(|| Summary::read(&**disk, layout, segment, &summary_name(segment)))
             .map_or_else(|| self.files.summarise(segment), Ok)
+            .inspect_err(|error| {
+                if let Some(retention) = &self.files.retention {
+                    retention.note_failed_read(segment, error);
+                }
+            })
     }
 
     /// Keeps a segment's file for an operator once it is freed, because the disk could not read all of it.

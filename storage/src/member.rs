@@ -102,7 +102,14 @@ impl MemberLog {
     pub fn found(disk: Arc<dyn Disk>, state: impl FnOnce(u64) -> Vec<u8>) -> Result<(), Error> {
         let purpose = Purpose::Replicate(Arc::default());
         let log = recover(Arc::clone(&disk), Manifest::read(&*disk)?, purpose)?;
-        Control::create(&*disk, state(log.writer.next().1))?;
+        // Damage that a single broker passes over would keep the others from ever getting a copy.
+        let next_frame = log.writer.next().1;
+        let frames = Frames::new(log.reader, log.tail.summary_only_segments().clone());
+        let outline = frames.outline(log.tail.oldest_segment(), next_frame - 1)?;
+        for segment in outline.segments() {
+            frames.read_segment(&outline, segment)?;
+        }
+        Control::create(&*disk, state(next_frame))?;
         Manifest::read(&*disk)?.set_owner(&*disk, Owner::GroupMember)
     }
 

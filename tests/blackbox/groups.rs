@@ -12,10 +12,10 @@ use crate::http::{curl, url_of};
 use crate::pairs::{assert_numbered, named, sender};
 use crate::support::*;
 
-const QUEUE: &str = "DEFINE QLOCAL(Q) MAXDEPTH(999999)";
+pub const QUEUE: &str = "DEFINE QLOCAL(Q) MAXDEPTH(999999)";
 const SMALL_SEGMENTS: [&str; 2] = ["--segment-size", "1MB"];
 
-async fn group_with(arguments: &[&str]) -> GroupProcess {
+pub async fn group_with(arguments: &[&str]) -> GroupProcess {
     let arguments = [&SMALL_SEGMENTS, arguments].concat();
     let group = GroupProcess::start(Path::new(BINARY), &std::env::temp_dir(), &arguments)
         .await
@@ -24,29 +24,29 @@ async fn group_with(arguments: &[&str]) -> GroupProcess {
     group
 }
 
-fn planned() -> GroupProcess {
+pub fn planned() -> GroupProcess {
     GroupProcess::plan(Path::new(BINARY), &std::env::temp_dir(), &SMALL_SEGMENTS).unwrap()
 }
 
-async fn queue_of(group: &GroupProcess) -> Queue {
+pub async fn queue_of(group: &GroupProcess) -> Queue {
     group.connect().await.unwrap().queue("Q").await.unwrap()
 }
 
-fn numbers(range: std::ops::Range<u64>) -> impl Iterator<Item = String> {
+pub fn numbers(range: std::ops::Range<u64>) -> impl Iterator<Item = String> {
     range.map(|number| number.to_string())
 }
 
-fn command_line(arguments: &[&str]) -> Run {
+pub fn command_line(arguments: &[&str]) -> Run {
     run(Command::new(BINARY).args(arguments), "")
 }
 
-fn has_finding(status: &Value, kind: &str, subject: &str) -> bool {
+pub fn has_finding(status: &Value, kind: &str, subject: &str) -> bool {
     let mut findings = status["findings"].as_array().into_iter().flatten();
     findings.any(|finding| finding["kind"] == kind && finding["subject"] == subject)
 }
 
 /// Starts a stopped broker's folder as the group's next member.
-fn enrol(group: &mut GroupProcess, mut broker: BrokerProcess) {
+pub fn enrol(group: &mut GroupProcess, mut broker: BrokerProcess) {
     let arguments = group.arguments_of(group.members.len());
     broker
         .start_again_with(&Vec::from_iter(arguments.iter().map(String::as_str)))
@@ -54,7 +54,7 @@ fn enrol(group: &mut GroupProcess, mut broker: BrokerProcess) {
     group.members.push(broker);
 }
 
-async fn switch_to(group: &GroupProcess, index: usize) {
+pub async fn switch_to(group: &GroupProcess, index: usize) {
     group.until_in_sync().await.unwrap();
     let ran = command_line(&[
         "group",
@@ -67,7 +67,7 @@ async fn switch_to(group: &GroupProcess, index: usize) {
 }
 
 /// Puts and takes enough to roll the log many times.
-async fn churn(group: &GroupProcess, megabytes: u64) {
+pub async fn churn(group: &GroupProcess, megabytes: u64) {
     group.mqsc("DEFINE QLOCAL(CHURN) REPLACE").await.unwrap();
     let queue = group.connect().await.unwrap().queue("CHURN").await.unwrap();
     for number in 0..megabytes * 10 {
@@ -154,7 +154,7 @@ async fn a_single_broker_becomes_a_group_and_an_emptied_member_is_replaced() {
         founder.data().to_str().unwrap(),
     ]);
     assert!(
-        repair.status == 1 && repair.err.contains("Empty the folder"),
+        repair.status == 1 && repair.err.contains("Move its folder"),
         "{repair:?}"
     );
 }
@@ -197,7 +197,7 @@ async fn a_follower_names_the_leader_over_every_protocol() {
     get(follower, "/metrics").expect(200, "keelmq_group_is_leader{qmgr=\"QM1\"} 0");
     let in_sync = format!("keelmq_member_in_sync{{qmgr=\"QM1\",member=\"mq-{leader}\"}} 1");
     get(follower, "/metrics").expect(200, &in_sync);
-    let metrics = get(leader, "/metrics").expect(200, "").body;
+    let metrics = get(&group.members[leader], "/metrics").expect(200, "").body;
     let words = include_str!("../../deploy/alerts.yml")
         .split(|c: char| !c.is_ascii_lowercase() && c != '_');
     for name in
@@ -414,7 +414,7 @@ async fn channels_scripts_and_backups_follow_the_leader() {
     let script = folder.path().join("start.mqsc");
     std::fs::write(
         &script,
-        "ALTER QLOCAL(NONE) MAXDEPTH(1)\nDEFINE CHANNEL(IN) CHLTYPE(RCVR)",
+        "ALTER QLOCAL(NONE) MAXDEPTH(1)\nDEFINE CHANNEL(IN) CHLTYPE(RCVR) HBINT(1)",
     )
     .unwrap();
     let mut group = group_with(&["--mqsc", script.to_str().unwrap()]).await;
@@ -422,12 +422,20 @@ async fn channels_scripts_and_backups_follow_the_leader() {
     until_logged(&group.members[2], "line 1").await;
 
     // It has the default retry timers, under which a refusal by each follower must not cost a wait.
-    let definitions = sender("IN", "QM1", &group.servers()).replace("SHORTTMR(0)", "");
+    let definitions = sender("IN", "QM1", &group.servers()).replace("SHORTTMR(0)", "HBINT(1)");
     let outside = named("QMX", &format!("{definitions}START CHANNEL(IN)")).await;
     let remote = open(&outside, "Q@QM1").await;
     put_all(&remote, numbers(0..2000)).await;
     group.members[2].kill().unwrap();
-    put_all(&remote, numbers(2000..4000)).await;
+    put_all(&remote, numbers(2000..3000)).await;
+    group.members[2].start_again().unwrap();
+    // The first address then accepts connections, and never answers.
+    switch_to(&group, 0).await;
+    until_figure(&outside, "QM1", "curdepth", 0).await;
+    group.members[0].signal(Signal::STOP).unwrap();
+    put_all(&remote, numbers(3000..4000)).await;
+    until_figure(&outside, "QM1", "curdepth", 0).await;
+    group.members[0].kill().unwrap();
     until_figure(&outside, "QM1", "curdepth", 0).await;
     assert_numbered(&queue_of(&group).await, 4000).await;
 

@@ -27,6 +27,7 @@ mod fetching_ahead;
 mod fixtures;
 mod flow;
 mod full_disk;
+mod group_disks;
 mod group_history;
 mod group_storms;
 mod groups;

@@ -108,27 +108,35 @@ async fn a_backlog_far_larger_than_memory_restarts_and_drains() {
 }
 
 /// A mount namespace of the broker's own would end with it, and lose the data before the restart.
-struct SmallDisk(tempfile::TempDir);
+pub struct SmallDisk(pub std::path::PathBuf);
+
+impl SmallDisk {
+    pub fn mount(path: &std::path::Path, megabytes: u32) -> Self {
+        let size = format!("size={megabytes}m");
+        let arguments = ["-t", "tmpfs", "-o", &size, "tmpfs"];
+        let mounted = run(Command::new("mount").args(arguments).arg(path), "");
+        assert_eq!(mounted.status, 0, "{}", mounted.err);
+        Self(path.to_owned())
+    }
+}
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
-        _ = Command::new("umount").arg(self.0.path()).status();
+        _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
     }
 }
 
 #[tokio::test]
 #[ignore = "needs root, to mount a small file system: .ci/run runs it"]
 async fn on_a_really_full_file_system_all_but_puts_work_and_draining_frees_it() {
-    let disk = SmallDisk(tempfile::tempdir().unwrap());
-    let mounted = run(
-        Command::new("mount")
-            .args(["-t", "tmpfs", "-o", "size=24m", "tmpfs"])
-            .arg(disk.0.path()),
-        "",
-    );
-    assert_eq!(mounted.status, 0, "{}", mounted.err);
-    let mut broker =
-        BrokerProcess::start(BINARY.as_ref(), disk.0.path(), &["--segment-size", "1MB"]).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let disk = SmallDisk::mount(folder.path(), 24);
+    let mut broker = BrokerProcess::start(
+        BINARY.as_ref(),
+        disk.0.as_path(),
+        &["--segment-size", "1MB"],
+    )
+    .unwrap();
     broker
         .mqsc("DEFINE QLOCAL(Q) MAXDEPTH(99999)")
         .await
@@ -142,7 +150,7 @@ async fn on_a_really_full_file_system_all_but_puts_work_and_draining_frees_it() 
     };
     assert_refused(refused, Reason::Q_SPACE_NOT_AVAILABLE, &["disk is full"]);
     // Another program takes what little is left.
-    _ = std::fs::write(disk.0.path().join("filler"), vec![0; 4 << 20]);
+    _ = std::fs::write(disk.0.as_path().join("filler"), vec![0; 4 << 20]);
     broker.kill_and_restart().unwrap();
     broker.mqsc("DEFINE QLOCAL(MADE.WHILE.FULL)").await.unwrap();
     let queue = keelmq_client::connect(broker.address())

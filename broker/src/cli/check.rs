@@ -20,7 +20,7 @@ use crate::server::{LOG, REPAIRED_LOG, new_log};
 /// The new log is written out whenever this many bytes wait, which bounds the repair's memory.
 const WRITE_EVERY: usize = 4 << 20;
 
-const MEMBER_REMEDY: &str = "Empty the folder and start the member, and the leader sends it a new copy. If no other member has one, run `keelmq group force` first";
+const MEMBER_REMEDY: &str = "Move its folder `log` away and start the member, and the leader sends it a new copy. If no other member has one, run `keelmq group force` first";
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit status 1 means that the folder is damaged and was not repaired.")]
@@ -51,6 +51,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let inspector = Inspector::open(disk)?;
     let mut repair = Repair::default();
     let mut severities = Vec::new();
+    let mut damaged_bodies = 0;
     for number in inspector.segments() {
         let findings = inspector.inspect(number);
         for problem in &findings.problems {
@@ -58,7 +59,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             severities.push(problem.severity);
         }
         for (extent, fields) in findings.summary.records() {
-            let replayed = repair.replay(extent, fields, findings.body(extent).is_some());
+            let is_intact = findings.body(extent).is_some();
+            damaged_bodies += usize::from(!is_intact && findings.has_bodies());
+            let replayed = repair.replay(extent, fields, is_intact);
             if let Err(why) = replayed {
                 let offset = extent.start().offset();
                 bail!(
@@ -80,11 +83,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 
     let count = repair.message_count();
-    if losses.is_empty()
-        && severities
-            .iter()
-            .all(|severity| *severity == Severity::Harmless)
-    {
+    let is_whole =
+        losses.is_empty() && (severities.iter()).all(|severity| *severity == Severity::Harmless);
+    if is_whole && damaged_bodies > 0 {
+        writeln!(
+            out,
+            "Damaged records that no message needs any more: {damaged_bodies}. Check the disk. A single broker passes over them, and a group cannot copy them."
+        )?;
+    }
+    if is_whole && (damaged_bodies == 0 || !(is_member || args.repair)) {
         writeln!(out, "The log is sound. Messages: {count}.")?;
     } else if is_member {
         writeln!(

@@ -90,7 +90,8 @@ impl CompactorThread<'_> {
 
     /// A fault makes the engine refuse puts. A stall is the engine's own finding, so it is only reported.
     fn report_problems(&mut self) {
-        let fault = if self.is_folder_gone() {
+        let is_folder_gone = self.is_folder_gone();
+        let fault = if is_folder_gone {
             Some(format!(
                 "{} is gone, or was replaced. Put it back, or restore a backup and restart.",
                 self.folder.display()
@@ -100,6 +101,10 @@ impl CompactorThread<'_> {
         };
         // Other members' disks make the engine refuse puts, and say nothing of this one's health.
         let shortage = self.engine.term().and_then(|term| {
+            if is_folder_gone {
+                let cause = format!("{} is gone, or was replaced", self.folder.display());
+                term.member.note_damage(&cause);
+            }
             let is_short = self.engine.with_engine(|engine| engine.is_disk_full());
             term.member.exchange_shortage(is_short)
         });

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::Stream;
 use keelmq_storage::EncodedFrame;
@@ -13,8 +14,12 @@ use openraft::{EntryPayload, LogState, RaftLogReader};
 use super::saved::Found;
 use super::writer::Write;
 use super::{State, Store};
+use crate::Failure;
 use crate::raft::{Entry, LogId, Payload, Types, Vote, log_id, term_of};
 use crate::wire::APPEND_BYTES;
+
+/// openraft asks for a damaged entry again at once.
+const PAUSE_AFTER_DAMAGE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct LogStore(pub Arc<Store>);
@@ -53,7 +58,14 @@ impl LogStore {
                         .end
                         .min(frames.start.saturating_add(indexes.end - first.index));
                     let read = store.read_frames(frames.start..end, budget).await;
-                    let read = read.map_err(|failure| store.fail(failure))?;
+                    let read = match read {
+                        // The damage is noted, and the leader hands over. openraft sends a heartbeat meanwhile.
+                        Err(Failure::Damaged(_)) => {
+                            tokio::time::sleep(PAUSE_AFTER_DAMAGE).await;
+                            break;
+                        }
+                        read => read.map_err(|failure| store.fail(failure))?,
+                    };
                     let Some(frames) = read.filter(|_| store.lock().generation == generation)
                     else {
                         // The log was cut, so the range is read again as it is now.

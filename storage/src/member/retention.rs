@@ -3,7 +3,7 @@
 //! A segment is first *released*, when the leader finds it empty. It stays in the log for members that are behind,
 //! until the Raft code allows it to be *freed*.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -15,6 +15,7 @@ pub struct Retention {
     released_before: AtomicU32,
     free_before: AtomicU32,
     is_short: AtomicBool,
+    capacity: AtomicU64,
     damage: Mutex<Option<String>>,
 }
 
@@ -45,7 +46,22 @@ impl Retention {
         self.is_short.swap(false, SeqCst)
     }
 
-    /// The first damage that a read has met.
+    /// The bytes that the log could take on this disk: its segments, its spares and the free space. Unlike the free
+    /// space alone, this does not depend on the member's role.
+    pub fn capacity(&self) -> u64 {
+        self.capacity.load(SeqCst)
+    }
+
+    pub(crate) fn note_capacity(&self, bytes: u64) {
+        self.capacity.store(bytes, SeqCst);
+    }
+
+    /// Notes that the log cannot be trusted. The first cause is kept.
+    pub fn note_damage(&self, cause: impl FnOnce() -> String) {
+        self.damage.lock().get_or_insert_with(cause);
+    }
+
+    /// The first damage that was met.
     pub fn damage(&self) -> Option<String> {
         self.damage.lock().clone()
     }
@@ -56,8 +72,8 @@ impl Retention {
 
     /// A freed segment's file may hold other bytes by now, which is no damage.
     pub(crate) fn note_failed_read(&self, segment: u32, error: &Error) {
-        if error.is_damage() && segment >= self.free_before() {
-            self.damage.lock().get_or_insert_with(|| error.cause());
+        if (error.is_damage() || error.is_not_found()) && segment >= self.free_before() {
+            self.note_damage(|| error.cause());
         }
     }
 
