@@ -37,6 +37,8 @@ use crate::ids::{ChannelId, Id, LinkId, QueueId};
 
 /// From the dialling to the settled handshake.
 const HANDSHAKE: Duration = Duration::from_secs(20);
+/// For the first answer, if CONNAME has other addresses to try. A host whose broker hangs still accepts connections.
+const FIRST_ANSWER: Duration = Duration::from_secs(4);
 
 /// What may have work to do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -240,10 +242,17 @@ impl Channels {
         let is_settled = open.is_settled();
         let mut end = end_of(&mut self.runs, store, &mut open.connection);
         if !is_settled {
-            let deadline = end.connection.began + HANDSHAKE;
+            let has_choice = (end.channel().addresses.as_ref()).is_some_and(|all| all.len() > 1);
+            let (start, limit) = match end.connection.reached_at {
+                Some(time) if has_choice && end.connection.partner.is_none() => {
+                    (time, FIRST_ANSWER)
+                }
+                _ => (end.connection.began, HANDSHAKE),
+            };
+            let deadline = start + limit;
             if end.store.uptime() >= deadline {
                 let text = format!(
-                    "The handshake with {} did not end within {HANDSHAKE:?}. Check the network and the other broker.",
+                    "The handshake with {} did not end within {limit:?}. Check the network and the other broker.",
                     end.connection.address
                 );
                 return Err(Ending::Fault(Refusal::new(

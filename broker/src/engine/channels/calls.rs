@@ -115,7 +115,8 @@ impl Channels {
     pub fn reached(&mut self, store: &Store, access: &Access, id: ConnectionId, address: String) {
         if let Some(open) = self.open.get_mut(&id) {
             open.connection.address = address;
-            open.connection.was_reached = true;
+            open.connection.reached_at = Some(store.uptime());
+            self.due.insert(Due::Connection(id));
             open.connection.peer = access.peer_of_called(
                 store.catalog(),
                 store.catalog().channel(open.connection.channel),
@@ -197,7 +198,7 @@ impl Channels {
             address,
             peer,
             began: store.uptime(),
-            was_reached: false,
+            reached_at: None,
             ours: terms_of(store, store.catalog().channel(channel)),
             version: answered.map_or(VERSION, |join| join.version),
             partner: None,
@@ -289,7 +290,7 @@ impl Channels {
             // A group's follower answers and refuses. One try covers every address, so that the leader is found.
             Some(
                 Reason::HOST_NOT_AVAILABLE | Reason::CONNECTION_BROKEN | Reason::Q_MGR_STOPPING,
-            ) if ended.was_reached
+            ) if ended.reached_at.is_some()
                 && ended.partner.is_none()
                 && !retries.failed_handshakes.is_multiple_of(addresses) =>
             {

@@ -33,8 +33,8 @@ pub struct ChannelConnection {
     /// Whose rights apply to what comes in.
     pub peer: Peer,
     pub began: Duration,
-    /// Whether a call of this end has found something that listens.
-    pub was_reached: bool,
+    /// When a call of this end found something that listens.
+    pub reached_at: Option<Duration>,
     pub ours: Terms,
     /// The version of the protocol that both ends are known to speak.
     pub version: u16,
