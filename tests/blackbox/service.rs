@@ -178,6 +178,7 @@ async fn every_key_of_the_supplied_configuration_works_and_an_unknown_one_is_an_
     let text = format!("\u{feff}{}", lines.collect::<Vec<_>>().join("\r\n"))
         .replace(":9443", ":0")
         .replace("16MB", "1mb");
+    std::fs::write(folder.path().join("QM1.mqsc"), "DEFINE QLOCAL(FROM.FILE)").unwrap();
     // The keys of a group are read first. Without the other members it could not serve, so they are then left out.
     let arguments = ["--config", file.to_str().unwrap()];
     std::fs::write(&file, &text).unwrap();
@@ -193,7 +194,6 @@ async fn every_key_of_the_supplied_configuration_works_and_an_unknown_one_is_an_
         .filter(|line| !is_for_group(line))
         .collect();
     std::fs::write(&file, &text).unwrap();
-    std::fs::write(folder.path().join("QM1.mqsc"), "DEFINE QLOCAL(FROM.FILE)").unwrap();
     let broker = BrokerProcess::start(Path::new(BINARY), folder.path(), &arguments).unwrap();
     assert_eq!(figure(&broker, "FROM.FILE", "curdepth").await, 0);
     assert!(broker.log().contains("The console is at"));
