@@ -7,8 +7,8 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use futures_util::{SinkExt, StreamExt};
 use keelmq_storage::EncodedFrame;
-use openraft::EntryPayload;
 use openraft::raft::AppendEntriesRequest;
+use openraft::{EntryPayload, LogIdOptionExt};
 
 use crate::member::Joined;
 use crate::network::PIPELINED_APPENDS;
@@ -93,8 +93,15 @@ impl Member {
             let message = tokio::time::timeout(idle, messages.next()).await.ok()??;
             Some((wire::decode(&message.ok()?).ok()?, messages))
         });
+        let mut expected = 0;
         let answers = futures_util::stream::iter([first])
             .chain(rest)
+            .map(|mut request| {
+                if let Request::Append(append) = &mut request {
+                    drop_entries_beyond_gap(joined, append, &mut expected);
+                }
+                request
+            })
             .then(|request| async move {
                 if let Request::Append(append) = &request {
                     self.check_frames(joined, append).await?;
@@ -152,6 +159,22 @@ impl Member {
             (_, None) => Err("this connection may only ask for reports".to_owned()),
         };
         answered.unwrap_or_else(Response::Refused)
+    }
+}
+
+/// A new leader probes for the end of this log with entries from far beyond it. Raft must reject those, so they may
+/// not wait for files that would never be made. `expected` is the index after the entries that this connection has sent.
+fn drop_entries_beyond_gap(
+    joined: &Joined,
+    append: &mut AppendEntriesRequest<Types>,
+    expected: &mut u64,
+) {
+    let own_end = joined.store.lock().entries.last().next_index();
+    let first = append.prev_log_id.next_index();
+    if first > own_end.max(*expected) {
+        append.entries.clear();
+    } else {
+        *expected = first + append.entries.len() as u64;
     }
 }
 

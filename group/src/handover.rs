@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use crate::member::Joined;
 use crate::network::connect;
 use crate::peers::Report;
-use crate::raft::MemberId;
+use crate::raft::{MemberId, instant_of};
 use crate::wire::{Request, Response, within};
 use crate::{Member, Role};
 
@@ -147,9 +147,14 @@ impl Member {
         joined: &Joined,
         to: Option<&str>,
     ) -> Result<(String, MemberId), String> {
-        let deadline = Instant::now() + self.settings.election_timeout();
+        let began = Instant::now();
+        let deadline = began + self.settings.election_timeout();
+        _ = joined.raft.trigger().heartbeat().await;
         loop {
-            if let Ok((name, ..)) = self.successor(joined, to) {
+            // A member that has just restarted takes over only once it has heard from this leader.
+            if let Ok((name, id, _)) = self.successor(joined, to)
+                && joined.has_answered_since(id, began)
+            {
                 self.peers.refresh(&*self.host, &self.settings, &name).await;
                 if let Ok((name, id, _)) = self.successor(joined, Some(&name)) {
                     return Ok((name, id));
@@ -286,6 +291,11 @@ impl Joined {
             let matched = metrics.replication.as_ref().and_then(|all| all.get(&id));
             matched.map_or(0, LogIdOptionExt::next_index)
         })
+    }
+
+    fn has_answered_since(&self, id: MemberId, time: Instant) -> bool {
+        let heard = self.metrics(|metrics| *metrics.heartbeat.as_ref()?.get(&id)?);
+        heard.is_some_and(|heard| instant_of(heard) >= time)
     }
 
     fn note_commit(&self) {

@@ -270,6 +270,20 @@ async fn a_member_catches_up_from_entries_or_from_a_copy_and_old_segments_are_fr
         assert_eq!(copies(&group), expected);
         assert_numbered(&queue_of(&group).await, 500).await;
     }
+    // A new leader does not know where the member's log ends, and probes far beyond it.
+    switch_to(&group, 0).await;
+    group.members[2].kill().unwrap();
+    let bodies = (0..300).map(|number| numbered_body(number, 100_000));
+    put_all(&queue_of(&group).await, bodies).await;
+    let options = keelmq_client::Options::new();
+    options
+        .switch_leader(group.sockets(), Some("mq-1"))
+        .await
+        .unwrap();
+    group.members[2].start_again().unwrap();
+    switch_to(&group, 2).await;
+    assert_eq!(copies(&group), 2);
+
     churn(&group, 20).await;
     for member in &group.members {
         let first = member.data().join("log/0000000030.seg");
