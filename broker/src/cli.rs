@@ -6,15 +6,20 @@ mod browse;
 mod check;
 mod child;
 mod common;
+mod dlq_handler;
 mod dump;
+mod export;
+mod filters;
 mod get;
 mod group;
 mod group_demo;
 mod group_settings;
+mod import;
 mod locate;
 mod logging;
 mod manuals;
 mod mqsc;
+mod mqsc_findings;
 mod mqsc_runner;
 mod password;
 mod print;
@@ -83,6 +88,16 @@ enum Command {
     Replay(redrive::ReplayArgs),
     /// Remove dead letters for good
     Discard(redrive::Args),
+    /// Retry, forward or discard dead letters by a table of rules, as runmqdlq does
+    DlqHandler(dlq_handler::Args),
+    /// Move messages to another queue, each in one step, as they are
+    Move(redrive::MoveArgs),
+    /// Copy messages to another queue
+    Copy(export::CopyArgs),
+    /// Print a queue's messages with all their fields, for `import`, and leave them there
+    Export(export::Args),
+    /// Put the messages of a file from `export` or from IBM's dmpmqmsg
+    Import(import::Args),
     /// Add, change, remove and list the users that have passwords
     #[command(subcommand)]
     User(user::Command),
@@ -108,25 +123,30 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Serve(args) => serve::run(args, &target),
         Command::Mqsc(args) => return mqsc::run(args, &target),
-        Command::Status(args) => block_on(status::run(args, &target)),
-        Command::Put(args) => block_on(put::run(args, &target)),
-        Command::Get(args) => block_on(get::run(args, &target)),
-        Command::Browse(args) => block_on(browse::run(args, &target)),
-        Command::Work(args) => block_on(work::run(args, &target)),
-        Command::Publish(args) => block_on(put::publish(args, &target)),
-        Command::Subscribe(args) => block_on(subscribe::run(args, &target)),
-        Command::Unsubscribe(args) => block_on(subscribe::unsubscribe(args, &target)),
-        Command::TriggerMonitor(args) => block_on(trigger_monitor::run(args, &target)),
+        Command::Status(args) => block_on(&target, status::run(args, &target)),
+        Command::Put(args) => block_on(&target, put::run(args, &target)),
+        Command::Get(args) => block_on(&target, get::run(args, &target)),
+        Command::Browse(args) => block_on(&target, browse::run(args, &target)),
+        Command::Work(args) => block_on(&target, work::run(args, &target)),
+        Command::Publish(args) => block_on(&target, put::publish(args, &target)),
+        Command::Subscribe(args) => block_on(&target, subscribe::run(args, &target)),
+        Command::Unsubscribe(args) => block_on(&target, subscribe::unsubscribe(args, &target)),
+        Command::TriggerMonitor(args) => block_on(&target, trigger_monitor::run(args, &target)),
         Command::Completions { shell } => manuals::completions(Cli::command(), shell),
         Command::Man { folder } => manuals::man_pages(Cli::command(), &folder),
         Command::Reap => child::reap(),
-        Command::Route(args) => block_on(route::run(args, &target)),
-        Command::Replay(args) => block_on(redrive::replay(args, &target)),
-        Command::Discard(args) => block_on(redrive::discard(args, &target)),
-        Command::User(command) => block_on(user::run(command, &target)),
+        Command::Route(args) => block_on(&target, route::run(args, &target)),
+        Command::Replay(args) => block_on(&target, redrive::replay(args, &target)),
+        Command::Discard(args) => block_on(&target, redrive::discard(args, &target)),
+        Command::DlqHandler(args) => block_on(&target, dlq_handler::run(args, &target)),
+        Command::Move(args) => block_on(&target, redrive::move_messages(args, &target)),
+        Command::Copy(args) => block_on(&target, export::copy(args, &target)),
+        Command::Export(args) => block_on(&target, export::run(args, &target)),
+        Command::Import(args) => block_on(&target, import::run(args, &target)),
+        Command::User(command) => block_on(&target, user::run(command, &target)),
         Command::Group(command) => group::run(command, &target),
-        Command::Dump => block_on(dump::run(&target)),
-        Command::Backup(args) => block_on(backup::run(args, &target)),
+        Command::Dump => block_on(&target, dump::run(&target)),
+        Command::Backup(args) => block_on(&target, backup::run(args, &target)),
         Command::Check(args) => check::run(args),
         Command::Bench(args) => bench::run(args, &target),
     };
@@ -136,6 +156,13 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    runtime()?.block_on(command)
+fn block_on(
+    target: &locate::Target,
+    command: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    runtime()?.block_on(async {
+        let result = command.await;
+        target.close_all().await;
+        result
+    })
 }

@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use keelmq_client::{DeadLetter, MessageStanding, Received, Reports};
+use keelmq_client::{CorrelId, DeadLetter, MessageStanding, Received, Reports};
+use keelmq_protocol::Tag;
 use serde_json::{Map, Value, json};
 
 /// A report that a sender can ask for, as JSON and the command line name it.
@@ -147,4 +148,27 @@ pub fn descriptor(message: &Received) -> Map<String, Value> {
 pub fn add_standing(object: &mut Value, standing: MessageStanding) {
     object["held"] = (standing == MessageStanding::Held).into();
     object["standing"] = format!("{standing:?}").to_ascii_lowercase().into();
+}
+
+/// Adds what the other fields do not bring back exactly: AMQP's own sections, and ids that only look like bytes.
+pub fn add_remainder(object: &mut Value, message: &Received) {
+    let reads_back = |id: &CorrelId| CorrelId::from(id.to_string()) == *id;
+    if message.correl_id().is_some_and(|id| !reads_back(id)) {
+        object["correl_id_is_text"] = true.into();
+    }
+    let mut extension = message.descriptor().extension.clone();
+    for tag in [
+        Tag::PROPERTY_TYPES,
+        Tag::SUBJECT,
+        Tag::KEY_SEQUENCE,
+        Tag::AMQP_BODY,
+    ] {
+        extension.remove(tag);
+    }
+    if message.sender_id().is_some_and(|id| reads_back(&id)) {
+        extension.remove(Tag::SENDER_ID);
+    }
+    if !extension.is_empty() {
+        object["extension_base64"] = BASE64_STANDARD.encode(extension.as_bytes()).into();
+    }
 }

@@ -36,12 +36,12 @@ use std::time::Duration;
 use access::Access;
 pub use access::{Caller, Owner, PasswordPolicy, Peer, TRUSTED_GROUPS};
 pub use admin::{
-    ConnectionSnapshot, Definition, Existing, Inspector, PreparedSnapshot, SubscriptionSnapshot,
-    TopicSnapshot, collect_status,
+    ConnectionSnapshot, Definition, Existing, HandleSnapshot, Inspector, PreparedSnapshot,
+    SubscriptionSnapshot, TopicSnapshot, collect_status,
 };
 pub use api::*;
 pub use catalog::{Filters, literal_levels};
-pub use channels::{ChannelSnapshot, Dial, Onward, Stop, Trace};
+pub use channels::{ChannelSnapshot, ChannelState, Dial, Onward, Stop, Trace};
 use channels::{Channels, Due};
 use clients::{Answer, Clients, Services, send_answer};
 use dispatch::Dispatcher;
@@ -53,6 +53,7 @@ pub use lender::Lender;
 use messaging::dedup::DedupReview;
 use messaging::expiry;
 use messaging::redelivery::Unparker;
+pub use metrics::Interval;
 use metrics::{Metrics, Timeline};
 pub use port_settings::PortSettings;
 pub use replay::{Promotion, Replica};

@@ -26,7 +26,7 @@ pub use session::{DedupEntry, SessionState};
 
 pub use crate::ids::Id;
 use crate::ids::{ChannelId, LinkId, ObjectId, QueueId, SessionKey, UnitId};
-use crate::objects::{Kind, Object, Value};
+use crate::objects::{Attributes, Kind, Object, Value};
 
 /// A message's rank on its queue: the lowest is delivered first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -177,12 +177,12 @@ pub enum Record {
 }
 
 impl Record {
-    pub fn define(object: &Object) -> Self {
+    pub fn define(object: &Object, attributes: &Attributes) -> Self {
         Self::Define {
             object: object.id,
             kind: object.kind,
             name: object.name.clone(),
-            attributes: object.attributes.to_stored(),
+            attributes: attributes.to_stored(),
         }
     }
 }

@@ -25,6 +25,7 @@ mod status;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod testing;
+mod text_file;
 mod token_bucket;
 mod typed_json;
 

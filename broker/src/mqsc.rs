@@ -4,9 +4,11 @@
 mod access;
 mod command;
 mod completion;
+mod connections;
 mod display;
 mod dump;
 mod execute;
+mod ibm;
 mod lexer;
 mod options;
 mod parser;
@@ -14,11 +16,14 @@ mod query;
 mod report;
 mod rows;
 mod script;
+mod statistics;
 mod vocabulary;
 
 pub use command::{Command, ServerCommand};
 pub use completion::completions;
 pub use execute::{check, execute};
-pub use parser::parse;
+pub use ibm::is_shown_by_ibm;
+pub use lexer::{Item, SyntaxError, Word};
+pub use parser::{parse, parse_words};
 pub use report::Report;
 pub use script::{SECRET_KEYWORDS, Splitter, Statement, split};

@@ -19,9 +19,9 @@ mod topic_tables;
 
 use std::collections::BTreeMap;
 
-pub use access_tables::CONN;
+pub use access_tables::{CONN, HANDLE};
 pub use attribute::{
-    Attribute, HIDDEN, Metric, Role, Segment, StatusField, Type, Value, parse_size,
+    Attribute, Calendar, HIDDEN, Metric, Role, Segment, StatusField, Type, Value, parse_size,
 };
 pub use channel_tables::{CHSTATUS, LSSTATUS};
 pub use config::*;
@@ -31,7 +31,7 @@ pub use patterns::{AddressPattern, name_specificity, profile_matches};
 pub use rights::{AuthorityChange, CLASS_PROFILE, QMGR_PROFILE, Rights, authority_key};
 pub use rules::{RuleAction, RuleChange, check_rule, shown_rule};
 pub use supplied::*;
-pub use tables::TRANSACTION;
+pub use tables::{QSTATS, TRANSACTION};
 pub use topic_tables::{SBSTATUS, TPSTATUS};
 
 /// Values by attribute name. An object has one for each attribute that works, and for others only if they were set.
@@ -93,6 +93,12 @@ impl Attributes {
 
     pub fn set_text(&mut self, name: &'static str, text: impl Into<String>) {
         self.set(name, Value::Text(text.into()));
+    }
+
+    /// Sets two attributes to a wall time, or to blanks.
+    pub fn set_date_and_time(&mut self, [date, time]: [&'static str; 2], wall: Option<u64>) {
+        self.set_text(date, Calendar::Date.show(wall));
+        self.set_text(time, Calendar::Time.show(wall));
     }
 
     pub fn get(&self, name: &str) -> Option<&Value> {

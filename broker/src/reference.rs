@@ -5,8 +5,8 @@ use std::fmt::Write;
 use keelmq_protocol::Reason;
 
 use crate::objects::{
-    Attribute, CHSTATUS, CONN, Kind, LSSTATUS, Namespace, Role, SBSTATUS, TPSTATUS, TRANSACTION,
-    Type,
+    Attribute, CHSTATUS, CONN, HANDLE, Kind, LSSTATUS, Namespace, QSTATS, Role, SBSTATUS, TPSTATUS,
+    TRANSACTION, Type,
 };
 
 fn check(page: &str, expected: &str) {
@@ -32,6 +32,8 @@ fn the_page_of_attributes_is_the_tables() {
         ("CHSTATUS", CHSTATUS),
         ("LSSTATUS", LSSTATUS),
         ("CONN", CONN),
+        ("CONN and QSTATUS with TYPE(HANDLE)", HANDLE),
+        ("RESET QSTATS", QSTATS),
         ("SBSTATUS", SBSTATUS),
         ("TPSTATUS", TPSTATUS),
         ("TRANSACTION", TRANSACTION),

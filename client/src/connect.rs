@@ -8,7 +8,7 @@ use keelmq_protocol::{Continuity, Reason, Refusal};
 
 use crate::dial::Connection;
 use crate::driver::Driver;
-use crate::servers::Dialer;
+use crate::servers::{Dialer, Server};
 use crate::shared::Shared;
 use crate::{Client, Error, Options};
 
@@ -34,6 +34,11 @@ impl Options {
     ///
     /// If they are the members of a group that is electing a leader, it waits for up to [`Options::timeout`].
     pub async fn connect(&self, servers: impl Display) -> Result<Client, Error> {
+        let servers = Server::list(&servers.to_string(), self).collect();
+        self.connect_to_any(servers).await
+    }
+
+    pub(crate) async fn connect_to_any(&self, servers: Vec<Server>) -> Result<Client, Error> {
         if self
             .login
             .as_ref()
@@ -47,9 +52,9 @@ impl Options {
                 text,
             )));
         }
-        let dialer = Dialer {
+        let mut dialer = Dialer {
             options: self.clone(),
-            servers: servers.to_string(),
+            servers,
         };
         let continuity = if self.reconnect_for.is_zero() {
             Continuity::None
@@ -60,6 +65,7 @@ impl Options {
             .dial_first(&continuity)
             .await
             .map_err(Error::Disconnected)?;
+        dialer.keep_to(&connection);
         Ok(start(dialer, connection))
     }
 }

@@ -223,6 +223,10 @@ fn note_for_reopening(state: &mut State, number: u64, waiter: &Waiter, answer: &
             Request::Put {
                 target: PutTarget::Handle { handle, .. },
                 ..
+            }
+            | Request::Import {
+                target: PutTarget::Handle { handle, .. },
+                ..
             },
             _,
         ) => {

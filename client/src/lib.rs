@@ -51,6 +51,7 @@
 
 pub mod blocking;
 mod browser;
+mod channel_table;
 #[cfg(feature = "claim-check")]
 pub mod claim_check;
 mod client;
@@ -95,9 +96,9 @@ pub use endpoint::Endpoint;
 pub use error::{Error, Retry};
 pub use get::Get;
 pub use keelmq_protocol::{
-    Address, Backoff, CorrelId, DeadLetter, Depths, Feedback, HeldLog, Launch, Listed, MessageId,
-    MessageRef, MessageStanding, Outcome, OutputFormat, Persistence, Properties, PropertyType,
-    PropertyValue, Reason, Redrive, Refusal, Reports, RouteStep,
+    Address, Backoff, CorrelId, DeadLetter, Depths, Descriptor, Feedback, HeldLog, Launch, Listed,
+    MessageId, MessageRef, MessageStanding, Outcome, OutputFormat, Persistence, Progress,
+    Properties, PropertyType, PropertyValue, Reason, Redrive, Refusal, Reports, RouteStep,
 };
 pub use keelmq_tls::Tls;
 pub use listing::Listing;

@@ -131,7 +131,7 @@ impl Queue {
         action: &Redrive,
         request: impl Fn(u32, Vec<T>, Redrive) -> Request,
     ) -> Result<Vec<Option<Refusal>>, Error> {
-        if let Redrive::MoveTo(address) | Redrive::MoveToEvenIfExpired(address) = action {
+        if let Some(address) = action.address() {
             address.check()?;
         }
         let mut all = Vec::new();

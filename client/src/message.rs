@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelmq_protocol::limits::{MAX_BODY, MAX_LABEL};
 use keelmq_protocol::{
-    Address, CorrelId, Descriptor, Persistence, PropertyValue, PutOptions, Reason, Refusal,
-    Reports, Tag,
+    Address, CorrelId, Descriptor, Import, Persistence, Progress, PropertyValue, PutOptions,
+    Reason, Refusal, Reports, Tag,
 };
 
 /// A message to put. Text and bytes convert to one, so `queue.put("hello")` works.
@@ -27,6 +27,7 @@ pub struct Message {
     pub(crate) body: Bytes,
     pub(crate) options: PutOptions,
     pub(crate) descriptor: Box<Descriptor>,
+    pub(crate) import: Option<Box<Import>>,
 }
 
 impl Message {
@@ -41,6 +42,12 @@ impl Message {
     /// Replaces the body, so that one message can serve as a pattern for many.
     pub fn with_body(mut self, body: impl Into<Bytes>) -> Self {
         self.body = body.into();
+        self
+    }
+
+    /// Replaces all that the sender says about the message with what a [`crate::Received::descriptor`] holds.
+    pub fn with_descriptor(mut self, descriptor: Descriptor) -> Self {
+        *self.descriptor = descriptor;
         self
     }
 
@@ -160,8 +167,16 @@ impl Message {
         self
     }
 
-    /// Refuses what no frame could carry.
-    pub(crate) fn check(&self) -> Result<(), Refusal> {
+    /// Says where the message is in a file that is being imported. The broker remembers for a week how far the file
+    /// has come on this queue. It stores nothing for a place up to there, and answers as for a duplicate, with an id
+    /// whose last 8 bytes are the number of that place.
+    pub fn progress(mut self, progress: Progress) -> Self {
+        self.import.get_or_insert_default().progress = Some(progress);
+        self
+    }
+
+    /// Refuses what no frame could carry. Every put does this first.
+    pub fn check(&self) -> Result<(), Refusal> {
         if self.body.len() > MAX_BODY as usize {
             let text = format!(
                 "The body has {} bytes, and no queue manager takes more than {MAX_BODY}. Split it, or send its location.",
@@ -178,6 +193,9 @@ impl Message {
             .is_some_and(|id| id.len() > MAX_LABEL)
         {
             self.options.check()?;
+        }
+        if let Some(import) = &self.import {
+            import.check()?;
         }
         self.descriptor.check()
     }

@@ -2,7 +2,7 @@
 
 use crate::shared::{MAX_IN_FLIGHT, Pending, Shared, State};
 use crate::{Error, Message};
-use keelmq_protocol::{MessageId, PutTarget, Request, Response, SessionId};
+use keelmq_protocol::{MessageId, PutTarget, Reason, Refusal, Request, Response};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -26,23 +26,37 @@ impl PreparedPut {
                 body,
                 options,
                 descriptor,
+                import,
             },
             room,
         ) = self;
         if let PutTarget::Address(address) = &target {
             address.check()?;
         }
-        let pending = state.request(
-            Request::Put {
+        let kept_id = import
+            .as_ref()
+            .and_then(|import| Some(import.stamp.as_ref()?.id));
+        let request = match (import, unit) {
+            (None, _) => Request::Put {
                 target,
                 unit,
                 options,
                 descriptor,
             },
-            body,
-            Some(room),
-        )?;
-        Ok(Receipt::new(state.ticket.session, pending))
+            (Some(import), None) => Request::Import {
+                target,
+                options,
+                import,
+                descriptor,
+            },
+            (Some(_), Some(_)) => {
+                let text = "An imported message cannot be put in a unit of work.";
+                return Err(Refusal::new(Reason::OPTION_NOT_VALID_FOR_TYPE, text).into());
+            }
+        };
+        let pending = state.request(request, body, Some(room))?;
+        let id = kept_id.unwrap_or_else(|| MessageId::new(state.ticket.session, pending.number));
+        Ok(Receipt { id, pending })
     }
 }
 
@@ -71,13 +85,6 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    pub(crate) fn new(session: SessionId, pending: Pending) -> Self {
-        Self {
-            id: MessageId::new(session, pending.number),
-            pending,
-        }
-    }
-
     pub(crate) fn request_number(&self) -> u64 {
         self.pending.number
     }

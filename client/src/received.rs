@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use keelmq_protocol::{
-    Address, CorrelId, DeadLetter, Descriptor, Feedback, MessageId, Properties, PropertyValue,
-    Reason, Refusal, Reports, Stamp, Tag,
+    Address, CorrelId, DeadLetter, Descriptor, Feedback, Import, MessageId, Persistence,
+    Properties, PropertyValue, Reason, Refusal, Reports, Stamp, Tag,
 };
 
 use crate::Message;
@@ -27,6 +27,46 @@ impl Received {
             descriptor: Box::new(descriptor),
             body,
         }
+    }
+
+    /// What the sender said about it, as the protocol carries it.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// A new message with the same body and all that its sender set, and with what is left of its expiry and delay.
+    pub fn to_message(&self) -> Message {
+        let left = |time: SystemTime| time.duration_since(SystemTime::now()).unwrap_or_default();
+        let mut message = Message::new(self.body.clone()).priority(self.priority());
+        message.descriptor.clone_from(&self.descriptor);
+        if !self.is_persistent() {
+            message = message.persistence(Persistence::NonPersistent);
+        }
+        let expiry = self.expires_at().filter(|_| !self.is_expired()).map(left);
+        if let Some(expiry) = expiry {
+            message = message.expiry(expiry.max(Duration::from_millis(1)));
+        }
+        match self.due_at().map(left) {
+            Some(delay)
+                if expiry.is_none_or(|expiry| delay + Duration::from_millis(1) < expiry) =>
+            {
+                message.delay(delay)
+            }
+            _ => message,
+        }
+    }
+
+    /// The same message, with all that the broker added: its id, put time, user, counts and dead-letter header.
+    /// A put of it needs the right SETALL.
+    pub fn to_message_with_identity(&self) -> Message {
+        let mut message = self.to_message();
+        message.options.expiry_ms = None;
+        message.options.delay_ms = None;
+        message.import = Some(Box::new(Import {
+            stamp: Some(Stamp::clone(&self.stamp)),
+            progress: None,
+        }));
+        message
     }
 
     /// The id that its put returned.

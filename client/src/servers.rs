@@ -23,7 +23,50 @@ const SETTLING: Duration = Duration::from_secs(1);
 
 pub(crate) struct Dialer {
     pub options: Options,
-    pub servers: String,
+    pub servers: Vec<Server>,
+}
+
+pub(crate) struct Server {
+    pub address: String,
+    /// With its channel and its TLS settings.
+    pub options: Options,
+    /// The name that its queue manager must have.
+    pub qmgr: Option<String>,
+    /// Its entry in a channel table. Another entry may lead to another queue manager.
+    pub entry: usize,
+    /// Whether its refusal may be that of a queue manager which does not have the session.
+    pub may_be_stranger: bool,
+}
+
+impl Server {
+    pub fn list(servers: &str, options: &Options) -> impl Iterator<Item = Self> {
+        servers.split(',').map(|address| Self {
+            address: address.trim().to_owned(),
+            options: options.clone(),
+            qmgr: None,
+            entry: 0,
+            may_be_stranger: false,
+        })
+    }
+
+    async fn dial(&self, continuity: &Continuity) -> Result<Connection, Miss> {
+        let connection = match self.options.dial(&self.address, continuity).await {
+            Err(Miss::Refused(why)) if self.may_be_stranger => return Err(Miss::Absent(why.text)),
+            dialled => dialled?,
+        };
+        match &self.qmgr {
+            Some(wanted) if *wanted != connection.qmgr => {
+                let text = format!(
+                    "The broker at {} is {}, not {wanted}.",
+                    Quoted(&self.address),
+                    connection.qmgr
+                );
+                connection.decline().await;
+                Err(Miss::Refused(Refusal::new(Reason::Q_MGR_NAME_ERROR, text)))
+            }
+            _ => Ok(connection),
+        }
+    }
 }
 
 /// No server admitted the client.
@@ -47,6 +90,20 @@ enum Try {
 }
 
 impl Dialer {
+    /// From here only the entry that has admitted the client can refuse it for good.
+    pub fn keep_to(&mut self, connection: &Connection) {
+        let is_used = |server: &&Server| server.address == connection.server;
+        let used: Vec<usize> = self
+            .servers
+            .iter()
+            .filter(is_used)
+            .map(|server| server.entry)
+            .collect();
+        for server in &mut self.servers {
+            server.may_be_stranger = !used.contains(&server.entry);
+        }
+    }
+
     /// Makes a first connection. It waits for a group's election for up to the options' timeout.
     pub async fn dial_first(&self, continuity: &Continuity) -> Result<Connection, Refusal> {
         let started = Instant::now();
@@ -71,11 +128,15 @@ impl Dialer {
 
     /// Tries each server, in order. While one is silent, the members of a group that have answered are asked again.
     pub async fn dial_any(&self, continuity: &Continuity) -> Result<Connection, NoBroker> {
-        let servers: Vec<&str> = self.servers.split(',').map(str::trim).collect();
+        let servers: Vec<&str> = self
+            .servers
+            .iter()
+            .map(|server| server.address.as_str())
+            .collect();
         let mut tries: Vec<Try> = servers.iter().map(|_| Try::NotBegun).collect();
         let mut running = FuturesUnordered::new();
         let dial = |index: usize| {
-            let dialling = self.options.dial(servers[index], continuity);
+            let dialling = self.servers[index].dial(continuity);
             async move { (index, dialling.await) }
         };
         // A resumed session names its queue manager, so no other can admit the client.

@@ -119,6 +119,20 @@ pub enum Redrive {
     ReplayEvenIfExpired,
     /// As `MoveTo`, but one that has expired goes too, without an expiry.
     MoveToEvenIfExpired(Address),
+    /// Move it to this queue as it is. A dead letter stays one, and a delay goes on.
+    Forward(Address),
+}
+
+impl Redrive {
+    /// The queue that it names, if it names one.
+    pub fn address(&self) -> Option<&Address> {
+        match self {
+            Self::MoveTo(address) | Self::MoveToEvenIfExpired(address) | Self::Forward(address) => {
+                Some(address)
+            }
+            Self::Replay | Self::ReplayEvenIfExpired | Self::Discard => None,
+        }
+    }
 }
 
 /// The form of MQSC's output.

@@ -8,9 +8,9 @@ use bytes::BytesMut;
 
 use crate::encoding::{self, Malformed};
 use crate::{
-    Address, Continuity, Depths, Descriptor, HeldLog, Launch, Listed, Login, MessageId, MessageRef,
-    MessageStanding, Outcome, OutputFormat, PutOptions, PutTarget, Redrive, Refusal, RouteStep,
-    Selector, Stamp, Ticket,
+    Address, Continuity, Depths, Descriptor, HeldLog, Import, Launch, Listed, Login, MessageId,
+    MessageRef, MessageStanding, Outcome, OutputFormat, PutOptions, PutTarget, Redrive, Refusal,
+    RouteStep, Selector, Stamp, Ticket,
 };
 
 /// The protocol version that every client and broker speaks.
@@ -414,6 +414,18 @@ frames! {
             /// The member that is to lead, or None for any other.
             to: Option<String>,
         },
+        /// As `Put` on a queue, for a message that was on one before. Answered by `Duplicate` if its place in its file
+        /// was passed already.
+        44 Import {
+            /// As in `Put`.
+            target: PutTarget,
+            /// As in `Put`. A stamp replaces the expiry and the delay.
+            options: PutOptions,
+            /// What to keep, and where the message is in its file.
+            import: Box<Import>,
+            /// As in `Put`.
+            descriptor: Box<Descriptor>,
+        } + body & descriptor,
     }
 }
 
@@ -554,11 +566,16 @@ frames! {
 }
 
 impl Request {
-    /// Whether it has a selector or an extension block, which a broker of [`VERSION`] cannot read.
+    /// Whether a broker of [`VERSION`] cannot read it.
     pub fn needs_version_2(&self) -> bool {
         match self {
             Self::Put { descriptor, .. } => !descriptor.extension.is_empty(),
-            Self::OpenSelected { .. } | Self::SubscribeSelected { .. } => true,
+            Self::OpenSelected { .. } | Self::SubscribeSelected { .. } | Self::Import { .. } => {
+                true
+            }
+            Self::Redrive { action, .. } | Self::RedriveListed { action, .. } => {
+                matches!(action, Redrive::Forward(_))
+            }
             _ => false,
         }
     }
@@ -568,6 +585,7 @@ impl Request {
         matches!(
             self,
             Self::Put { unit: None, .. }
+                | Self::Import { .. }
                 | Self::Ack { unit: None, .. }
                 | Self::Return { .. }
                 | Self::Retry { .. }

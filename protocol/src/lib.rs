@@ -14,6 +14,7 @@ mod fields;
 mod frame;
 mod heartbeat;
 mod identity;
+mod import;
 pub mod limits;
 mod message;
 mod name;
@@ -24,6 +25,7 @@ mod reason;
 mod report;
 mod session;
 mod text;
+mod text_file;
 mod topic;
 
 pub use backoff::Backoff;
@@ -38,6 +40,7 @@ pub use fields::{
 pub use frame::{Frame, MAGIC, Request, Response, VERSION, VERSION_2};
 pub use heartbeat::Heartbeat;
 pub use identity::{DistinguishedName, Login, Secured, glob, needs_tls13};
+pub use import::{Import, Progress};
 pub use message::{
     Address, CorrelId, DeadLetter, Descriptor, InvalidId, MessageId, Persistence, PutOptions,
     SessionId, Stamp,
@@ -50,4 +53,5 @@ pub use reason::{Reason, Refusal};
 pub use report::{Feedback, Reports};
 pub use session::{Continuity, Resumption, Ticket};
 pub use text::{Quoted, one_line};
+pub use text_file::decode_text;
 pub use topic::{Launch, Publication, check_topic};

@@ -28,6 +28,11 @@ impl MessageId {
         bytes[16..].copy_from_slice(&number.to_be_bytes());
         Self(bytes)
     }
+
+    /// The number that [`Self::new`] was given.
+    pub fn number(self) -> u64 {
+        u64::from_be_bytes(*self.0.last_chunk().expect("an id has 24 bytes"))
+    }
 }
 
 impl fmt::Display for MessageId {
@@ -357,6 +362,26 @@ pub struct Stamp {
 impl Stamp {
     /// The expiry time of a dead letter or a parked message that has expired, and is kept for an operator.
     pub const EXPIRED: u64 = 0;
+
+    /// Of a persistent message of priority 0, to which nothing has happened.
+    pub fn new(id: MessageId, put_time: u64) -> Self {
+        Self {
+            id,
+            persistent: true,
+            priority: 0,
+            backout_count: 0,
+            put_time,
+            expires_at: None,
+            user: Arc::default(),
+            destination: None,
+            dead_letter: None,
+            retry_count: 0,
+            last_error: None,
+            due_at: None,
+            feedback: None,
+            publication: None,
+        }
+    }
 }
 
 /// What a broker adds to a message that it could not deliver.

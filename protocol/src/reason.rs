@@ -113,6 +113,7 @@ reasons! {
     9022 AMBIGUOUS_MESSAGE_ID false "Several dead letters have this id, and were meant for different queues.";
     9023 MESSAGE_EXPIRED false "The dead letter has expired, so it is replayed only on request.";
     9024 SWITCH_FAILED true "The group could not move its leadership to another member.";
+    9025 IMPORT_MISMATCH false "The file begins as one that was imported before, and then differs from it.";
 }
 
 impl Reason {

@@ -513,6 +513,25 @@ fn what_version_2_adds_keeps_its_bytes() {
         Request::GroupSwitch {
             to: Some("m".into()),
         },
+        Request::Import {
+            target: PutTarget::Address("Q".into()),
+            options: PutOptions::default(),
+            import: Box::new(keelmq_protocol::Import {
+                stamp: Some(Stamp::new(MessageId([1; 24]), 2)),
+                progress: Some(keelmq_protocol::Progress {
+                    file: [3; 16],
+                    number: 4,
+                    hash: [5; 16],
+                }),
+            }),
+            descriptor: Default::default(),
+        },
+        Request::Redrive {
+            handle: 1,
+            messages: Vec::new(),
+            action: Redrive::Forward("Q".into()),
+            dry_run: false,
+        },
     ];
     check(requests, include_str!("golden/version_2.txt"));
     check(

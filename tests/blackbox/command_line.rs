@@ -70,11 +70,7 @@ async fn put_stops_at_the_first_refusal_and_a_transaction_stores_all_or_none() {
             && some.err.contains("line 2: MSG_TOO_BIG_FOR_Q"),
         "{some:?}"
     );
-    assert!(
-        keelmq(&broker, &["put", "Q"], b"\xff\xfea\0\n\0")
-            .err
-            .contains("UTF-16")
-    );
+
     assert_eq!(
         keelmq(&broker, &["put", "Q", "--transaction"], "e\nf")
             .out

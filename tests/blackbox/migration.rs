@@ -27,7 +27,7 @@ fn a_check_needs_no_broker_and_sorts_its_findings() {
     let expected = [
         ["Errors: 1", "line 2"],
         ["Not built", "line 4: SCYEXIT"],
-        ["Stored, with no effect: 3", "line 3: MONQ"],
+        ["Stored, with no effect", "line 3: MONQ"],
     ];
     assert!(status == 10 && summary.len() == 3, "{out}");
     assert!(
@@ -51,10 +51,16 @@ async fn a_dump_rebuilds_an_equal_queue_manager_and_an_exit_stops_its_channel() 
     let dump = keelmq(&first, &["dump"], "").out;
     second.mqsc(&dump).await.unwrap();
     let everything = "DIS Q(*) ALL\nDIS CHL(*) ALL\nDIS NAMELIST(*) ALL\nDIS TOPIC(*) ALL\nDIS SUB(*) ALL\nDIS CHLAUTH(*) ALL\nDIS AUTHREC";
-    assert_eq!(
-        first.mqsc(everything).await.unwrap(),
-        second.mqsc(everything).await.unwrap()
-    );
+    let without_times = |broker| {
+        let shown = output(broker, &["mqsc", "--json"], everything);
+        let is_kept = |field: &&str| {
+            !["\"cr", "\"alt"]
+                .iter()
+                .any(|start| field.starts_with(start))
+        };
+        shown.split(',').filter(is_kept).collect::<String>()
+    };
+    assert_eq!(without_times(&first), without_times(&second));
     assert!(dump.contains("MAXDEPTH(77)") && dump == keelmq(&second, &["dump"], "").out);
 }
 
@@ -86,4 +92,43 @@ async fn a_table_or_mqserver_names_the_channel_and_the_server() {
                 .contains("via_s")
         );
     }
+}
+
+#[tokio::test]
+async fn a_whole_dump_of_ibms_loads_at_every_start_and_only_a_strict_check_fails_it() {
+    let dump = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/dump.mqsc");
+    let mut broker = start_with(&["--mqsc", dump]).unwrap();
+    broker.kill_and_restart().unwrap();
+    output(&broker, &["mqsc", dump], "");
+    output(&broker, &["put", "SHOP.ORDERS"], "order");
+    let started = keelmq(
+        &broker,
+        &["mqsc"],
+        "START LISTENER(SYSTEM.DEFAULT.LISTENER.LU62)",
+    );
+    assert!(
+        started.out.contains("TCP is the only transport"),
+        "{started:?}"
+    );
+
+    let report = output(&broker, &["mqsc", "--check", "--quiet", dump], "");
+    assert!(
+        report.contains("  lines 11, 19, 20, 21, 22: DISTL\n"),
+        "{report}"
+    );
+    assert_eq!(
+        keelmq(&broker, &["mqsc", "--check", "--strict", dump], "").status,
+        10
+    );
+    output(
+        &broker,
+        &["mqsc", "--check", "--strict"],
+        "DEFINE QLOCAL(A) MONQ(HIGH)",
+    );
+    let insert = keelmq(
+        &broker,
+        &["mqsc", "--check"],
+        "DEFINE CHANNEL('C.+QMNAME+') CHLTYPE(RCVR)",
+    );
+    assert!(insert.out.contains("+QMNAME+ is an insert"), "{insert:?}");
 }

@@ -212,6 +212,40 @@ pub fn keelmq(broker: &BrokerProcess, arguments: &[&str], input: impl AsRef<[u8]
     )
 }
 
+/// What a command that must succeed prints.
+#[track_caller]
+pub fn output(broker: &BrokerProcess, arguments: &[&str], input: impl AsRef<[u8]>) -> String {
+    let ran = keelmq(broker, arguments, input);
+    assert_eq!(ran.status, 0, "{ran:?}");
+    ran.out
+}
+
+/// Checks that a command fails, and that its error has each of `says`.
+#[track_caller]
+pub fn assert_fails(ran: Run, says: &[&str]) {
+    assert!(
+        ran.status == 1 && says.iter().all(|part| ran.err.contains(part)),
+        "{ran:?}"
+    );
+}
+
+/// A queue's messages, with all their fields.
+#[track_caller]
+pub fn exported(broker: &BrokerProcess, queue: &str) -> Vec<serde_json::Value> {
+    let lines = output(broker, &["export", queue], "");
+    lines
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+/// Writes a file beside the broker's data folder, and returns its path.
+pub fn write_file(broker: &BrokerProcess, name: &str, content: impl AsRef<[u8]>) -> String {
+    let path = broker.data().with_file_name(name);
+    std::fs::write(&path, content).unwrap();
+    path.to_str().unwrap().to_owned()
+}
+
 /// A client that sends whatever a test says.
 pub struct Raw {
     pub socket: TcpStream,

@@ -1,8 +1,10 @@
 //! Loads certificates and keys from PEM files. Every error names the file and the remedy.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use keelmq_protocol::{Reason, Refusal};
+use keelmq_protocol::{Reason, Refusal, decode_text};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{Error, RootCertStore};
@@ -10,6 +12,8 @@ use rustls::{Error, RootCertStore};
 use crate::advice::USE_SUPPORTED_KEY;
 use crate::certificate::Certificate;
 
+/// A bundle of all public authorities has about 200 KB. A longer file counts as cut short.
+const MAX_FILE: u64 = 16 << 20;
 /// The marks of an encrypted key, in PKCS #8 and in OpenSSL's older format.
 const ENCRYPTED: [&str; 2] = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
 
@@ -59,7 +63,10 @@ pub fn unusable_pair(chain: &Path, key: &Path, why: Error) -> Refusal {
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>, Refusal> {
-    std::fs::read(path).map_err(|error| {
+    let mut text = Vec::new();
+    let read =
+        File::open(path).and_then(|file| decode_text(file).take(MAX_FILE).read_to_end(&mut text));
+    read.map(|_| text).map_err(|error| {
         refusal(format!(
             "{} cannot be read: {error}. Check the name, and that this program's user may read it.",
             path.display()

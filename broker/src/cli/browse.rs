@@ -1,11 +1,11 @@
 //! `keelmq browse`.
 
-use std::io::{BufWriter, ErrorKind, IsTerminal, Write};
+use std::io::{BufWriter, IsTerminal, Write};
 use std::process::ExitCode;
 
 use keelmq_client::{Browser, MessageId};
 
-use super::common::SelectorArg;
+use super::common::{SelectorArg, unless_pipe_closed};
 use super::locate::Target;
 use super::print;
 
@@ -27,6 +27,12 @@ pub struct Args {
     /// Print each message as one line of JSON, with its descriptor
     #[arg(long)]
     json: bool,
+    /// Print a table with one line for each message, and no bodies
+    #[arg(long, conflicts_with = "json")]
+    headers: bool,
+    /// On a terminal, print long bodies whole
+    #[arg(long)]
+    full: bool,
 }
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
@@ -38,24 +44,16 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     if let Some(id) = &args.correl_id {
         browser = browser.correl_id(id.as_str());
     }
-    let result = print_all(browser, &args).await;
-    _ = client.close().await;
-    match result {
-        // A closed pipe means that the reader, such as `head`, has seen enough. That is no failure.
-        Err(error)
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
-        {
-            Ok(ExitCode::SUCCESS)
-        }
-        result => result.map(|()| ExitCode::SUCCESS),
-    }
+    unless_pipe_closed(print_all(browser, &args).await).map(|()| ExitCode::SUCCESS)
 }
 
 async fn print_all(mut browser: Browser, args: &Args) -> anyhow::Result<()> {
     let mut out = BufWriter::new(std::io::stdout());
     let is_terminal = std::io::stdout().is_terminal();
+    if args.headers {
+        writeln!(out, "{}", print::headings())?;
+    }
+    let is_cut = is_terminal && !args.full && args.msg_id.is_none();
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         let Some(message) = browser.next_message().await? else {
             break;
@@ -64,11 +62,17 @@ async fn print_all(mut browser: Browser, args: &Args) -> anyhow::Result<()> {
             let mut object = crate::describe::to_json(&message);
             crate::describe::add_standing(&mut object, message.standing());
             writeln!(out, "{object}")?;
+        } else if args.headers {
+            writeln!(out, "{}", print::headers(&message))?;
         } else {
             if let Some(letter) = message.dead_letter() {
                 writeln!(out, "{}", print::explain(&message, letter))?;
             }
-            print::body(&mut out, message.body(), is_terminal)?;
+            if is_cut {
+                print::start_of_body(&mut out, &message)?;
+            } else {
+                print::body(&mut out, message.body(), is_terminal)?;
+            }
         }
     }
     Ok(out.flush()?)

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use keelmq_client::{Client, Queue};
 
 /// The exit status of a command that found no message.
@@ -22,6 +23,39 @@ pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
         .worker_threads(1)
         .enable_all()
         .build()
+}
+
+/// Ends a client's session. It does not wait for a broker that has gone.
+pub async fn close(client: &Client) {
+    _ = tokio::time::timeout(std::time::Duration::from_secs(2), client.close()).await;
+}
+
+/// A closed pipe means that the reader, such as `head`, has seen enough. That is no failure.
+pub fn unless_pipe_closed(result: anyhow::Result<()>) -> anyhow::Result<()> {
+    let is_closed = |error: &anyhow::Error| {
+        let error = error.downcast_ref::<std::io::Error>();
+        error.is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+    };
+    result.or_else(|error| {
+        if is_closed(&error) {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
+}
+
+/// It shows only on a terminal.
+pub fn progress_bar(total: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(total) => (
+            ProgressBar::new(total),
+            "{wide_bar} {human_pos}/{human_len} {eta}",
+        ),
+        None => (ProgressBar::no_length(), "{human_pos} messages, {per_sec}"),
+    };
+    let style = ProgressStyle::with_template(template).expect("both templates are valid");
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {

@@ -62,9 +62,9 @@ pub fn run(command: Command, target: &Target) -> anyhow::Result<ExitCode> {
                 file.display()
             )
         }
-        Command::Demo(args) => return block_on(group_demo::run(args)),
-        Command::Status { json } => return block_on(show_status(target, json)),
-        Command::Switch { name } => return block_on(switch(target, name)),
+        Command::Demo(args) => return block_on(target, group_demo::run(args)),
+        Command::Status { json } => return block_on(target, show_status(target, json)),
+        Command::Switch { name } => return block_on(target, switch(target, name)),
         Command::Force { data, accept_loss } => force(&data, accept_loss)?,
     };
     writeln!(std::io::stdout(), "{text}")?;

@@ -7,8 +7,9 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, bail, ensure};
 use keelmq_client::{Client, Endpoint, Event, Options, Tls};
+use parking_lot::Mutex;
 
-use super::common::print_notice;
+use super::common::{close, print_notice};
 use super::password::read_password;
 use crate::server::SOCKET;
 
@@ -54,6 +55,9 @@ pub struct Target {
     key_file: Option<PathBuf>,
     #[arg(skip)]
     password: OnceLock<String>,
+    /// The clients that have sessions.
+    #[arg(skip)]
+    clients: Mutex<Vec<Client>>,
     /// Fail as soon as the connection is lost [default: try again for 5 minutes]
     #[arg(long, global = true)]
     pub no_reconnect: bool,
@@ -92,6 +96,12 @@ impl Target {
     /// itself.
     pub async fn connect_once(&self, command: &str, server: &str) -> anyhow::Result<Client> {
         self.connect_to(command, Some(server), false).await
+    }
+
+    /// Ends the sessions of this command, which the broker would otherwise keep for SESSINT.
+    pub async fn close_all(&self) {
+        let clients = std::mem::take(&mut *self.clients.lock());
+        futures_util::future::join_all(clients.iter().map(close)).await;
     }
 
     /// The password file, if no login needs it.
@@ -139,21 +149,19 @@ impl Target {
 
     fn endpoint(&self) -> anyhow::Result<Option<Endpoint>> {
         let endpoint = match &self.ccdt {
-            Some(table) => Some(Endpoint::from_ccdt(table, self.qmgr.as_deref())?),
-            None if self
+            _ if self
                 .server
                 .as_ref()
                 .is_some_and(|server| !server.is_empty()) =>
             {
                 None
             }
+            Some(table) => Some(Endpoint::from_ccdt(table, self.qmgr.as_deref())?),
             None => Endpoint::from_environment(self.qmgr.as_deref())?,
         };
-        Ok(endpoint.map(|mut endpoint| {
-            if let Some(channel) = &self.channel {
-                endpoint.channel.clone_from(channel);
-            }
-            endpoint
+        Ok(endpoint.map(|endpoint| match &self.channel {
+            Some(channel) => endpoint.with_channel(channel),
+            None => endpoint,
         }))
     }
 
@@ -173,11 +181,12 @@ impl Target {
             (_, Some(server)) => options.connect(server).await?,
             _ => options.connect(self.address()?).await?,
         };
-        if let Some(wanted) = self
-            .qmgr
-            .as_ref()
-            .filter(|wanted| *wanted != client.qmgr() && !wanted.starts_with('*'))
-        {
+        if reconnects {
+            self.clients.lock().push(client.clone());
+        }
+        if let Some(wanted) = self.qmgr.as_ref().filter(|wanted| {
+            *wanted != client.qmgr() && !wanted.trim().is_empty() && !wanted.starts_with('*')
+        }) {
             bail!(
                 "Q_MGR_NAME_ERROR (2058): The broker that answered is {}, not {wanted}. Name its address with --server.",
                 client.qmgr()
@@ -188,7 +197,7 @@ impl Target {
 
     pub fn address(&self) -> anyhow::Result<String> {
         if let Some(endpoint) = self.endpoint()? {
-            return Ok(endpoint.servers);
+            return Ok(endpoint.all_servers());
         }
         if let Some(server) = self.server.as_ref().filter(|server| !server.is_empty()) {
             return Ok(server.clone());

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use keelmq_client::{Outcome, OutputFormat};
+use keelmq_protocol::decode_text;
 
 use super::common::print_error;
 use super::locate::Target;
@@ -26,6 +27,12 @@ pub struct Args {
     /// Run nothing, and report the errors, what has no effect and what is not built. Needs no broker
     #[arg(long)]
     check: bool,
+    /// With --check: also fail for what is not built or not safe
+    #[arg(long, requires = "check")]
+    strict: bool,
+    /// Do not repeat the script's commands in the output, as with runmqsc -e
+    #[arg(short, long)]
+    quiet: bool,
     /// Print one JSON object for each command
     #[arg(long)]
     json: bool,
@@ -39,10 +46,12 @@ pub fn run(args: Args, target: &Target) -> ExitCode {
     };
     let mut runner = Runner::new(format);
     let result = run_all(&mut runner, &args, target);
+    runner.disconnect();
     if let Err(error) = &result {
         print_error(error);
     }
     match result {
+        Ok(()) if args.strict && runner.has_warnings() => A_COMMAND_FAILED.into(),
         Ok(()) if runner.count(Outcome::Done) == runner.total() => ExitCode::SUCCESS,
         Err(_) if runner.total() == 0 => NOTHING_RAN.into(),
         _ => A_COMMAND_FAILED.into(),
@@ -61,12 +70,13 @@ fn run_all(runner: &mut Runner, args: &Args, target: &Target) -> anyhow::Result<
         None if std::io::stdin().is_terminal() => return prompt::run(runner),
         None => Box::new(std::io::stdin().lock()),
     };
-    runner.echo = !args.json && (args.file.is_some() || args.commands.is_empty());
-    runner.run_script(BufReader::with_capacity(64 << 10, script))?;
+    let is_script = !args.json && (args.file.is_some() || args.commands.is_empty());
+    runner.echo = is_script && !args.quiet;
+    runner.run_script(BufReader::with_capacity(64 << 10, decode_text(script)))?;
     for command in &args.commands {
         runner.run_until_end(crate::mqsc::split(command, 1).collect())?;
     }
-    if runner.echo {
+    if is_script {
         runner.summarise()?;
     }
     Ok(())

@@ -10,6 +10,7 @@ use keelmq_protocol::limits::MAX_SCRIPT;
 use tokio::runtime::Runtime;
 
 use super::locate::Target;
+use super::mqsc_findings::Findings;
 use crate::mqsc::{self, Splitter, Statement};
 
 /// The most statements that are sent without waiting for an answer, so that they share their syncs.
@@ -26,8 +27,7 @@ pub struct Runner {
     pending: Vec<Statement>,
     /// The number of statements with each `Outcome`.
     outcomes: [usize; 3],
-    /// When only checking: the errors, the warnings and the notes, each with its line.
-    findings: [Vec<String>; 3],
+    findings: Findings,
 }
 
 impl Runner {
@@ -48,6 +48,17 @@ impl Runner {
         let client = runtime.block_on(target.connect("mqsc"))?;
         self.broker = Some((runtime, client));
         Ok(())
+    }
+
+    /// Ends the session, which the broker would otherwise keep for SESSINT.
+    pub fn disconnect(&mut self) {
+        if let Some((runtime, client)) = self.broker.take() {
+            runtime.block_on(super::common::close(&client));
+        }
+    }
+
+    pub fn has_warnings(&self) -> bool {
+        self.findings.has_warnings()
     }
 
     pub fn count(&self, outcome: Outcome) -> usize {
@@ -155,13 +166,7 @@ impl Runner {
             .location
             .as_ref()
             .map_or(statement.first_line, |location| location.line);
-        let with_line = |text: &String| format!("  line {line}: {text}\n");
-        let [errors, warnings, notes] = &mut self.findings;
-        if report.reason.is_some() {
-            errors.push(with_line(&report.message));
-        }
-        warnings.extend(report.warnings.iter().map(with_line));
-        notes.extend(report.notes.iter().map(with_line));
+        self.findings.add(line, &report);
         (report.outcome(), report.render(self.format))
     }
 
@@ -184,13 +189,7 @@ impl Runner {
             1 => writeln!(out, "One valid MQSC command could not be processed.")?,
             count => writeln!(out, "{count} valid MQSC commands could not be processed.")?,
         }
-        let headings = ["Errors", "Not built, or not safe", "Stored, with no effect"];
-        for (heading, list) in headings.into_iter().zip(&self.findings) {
-            if !list.is_empty() {
-                write!(out, "\n{heading}: {}\n{}", list.len(), list.concat())?;
-            }
-        }
-        Ok(())
+        Ok(write!(out, "{}", self.findings)?)
     }
 
     pub fn qmgr(&self) -> &str {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use keelmq_client::{Message, PropertyValue};
+use keelmq_protocol::decode_text;
 use keelmq_protocol::limits::MAX_BODY;
 
 use super::common::parse_duration;
@@ -16,8 +17,6 @@ use crate::typed_json;
 
 /// Lines travel from the reading thread in groups of about this many bytes.
 const GROUP: usize = 64 << 10;
-/// JSON can take six bytes for each one of a body.
-const MAX_JSON_LINE: u64 = 7 * MAX_BODY as u64;
 
 /// A message, and its line of the input if it came from one.
 pub type Numbered = (Option<u64>, Message);
@@ -177,7 +176,11 @@ pub fn read(args: &Args, mut send: impl FnMut(Vec<Numbered>) -> bool) -> anyhow:
     match &args.body {
         Some(text) => body.extend_from_slice(text.as_encoded_bytes()),
         None if args.file.is_none() || args.json => {
-            return read_lines(args, BufReader::with_capacity(GROUP, input), send);
+            return read_lines(
+                args,
+                BufReader::with_capacity(GROUP, decode_lines(input)?),
+                send,
+            );
         }
         None => {
             _ = input
@@ -189,6 +192,15 @@ pub fn read(args: &Args, mut send: impl FnMut(Vec<Numbered>) -> bool) -> anyhow:
     ensure!(body.len() <= MAX_BODY as usize, too_long(name));
     send(vec![(None, args.apply(Message::new(body)))]);
     Ok(())
+}
+
+/// The decoder waits for three bytes, which would hold up a first line of one character from a slow pipe.
+fn decode_lines(input: Box<dyn Read>) -> std::io::Result<Box<dyn Read>> {
+    let mut input = BufReader::with_capacity(GROUP, input);
+    Ok(match input.fill_buf()? {
+        [_, b'\n'] | [b'\n'] => Box::new(input),
+        _ => Box::new(decode_text(input)),
+    })
 }
 
 fn read_lines(
@@ -220,7 +232,7 @@ fn read_line(
     group: &mut Vec<Numbered>,
 ) -> anyhow::Result<bool> {
     let limit = if args.json {
-        MAX_JSON_LINE
+        put_json::MAX_LINE
     } else {
         MAX_BODY.into()
     };
@@ -229,17 +241,6 @@ fn read_line(
         .take(limit + 2)
         .read_until(b'\n', &mut line)
         .with_context(|| format!("cannot read line {number}"))?;
-    if number == 1 {
-        let is_utf16 = line.starts_with(&[0xff, 0xfe]) || line.starts_with(&[0xfe, 0xff]);
-        ensure!(
-            !is_utf16,
-            "the input is UTF-16. Convert it with `iconv -f UTF-16 -t UTF-8`, or store it whole with --file"
-        );
-        let byte_order_mark = "\u{feff}".as_bytes();
-        if line.starts_with(byte_order_mark) {
-            line.drain(..byte_order_mark.len());
-        }
-    }
     for ending in [b'\n', b'\r'] {
         line.pop_if(|last| *last == ending);
     }

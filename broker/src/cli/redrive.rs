@@ -1,4 +1,4 @@
-//! `keelmq replay` and `keelmq discard`.
+//! `keelmq replay`, `discard` and `move`.
 //!
 //! The messages are listed before any is touched, so a replay ends even if they come straight back.
 
@@ -8,13 +8,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use indicatif::{ProgressBar, ProgressStyle};
 use keelmq_client::{
     Address, MessageId, MessageRef, MessageStanding, Queue, Reason, Redrive, Refusal, RouteStep,
 };
 use keelmq_protocol::limits::MAX_REDRIVE;
 
-use super::common::{NO_MESSAGE, SelectorArg, print_notice};
+use super::common::{NO_MESSAGE, print_notice, progress_bar};
+use super::filters::{Filters, Pace};
 use super::locate::Target;
 
 #[derive(clap::Args)]
@@ -24,29 +24,13 @@ use super::locate::Target;
 pub struct Args {
     /// The queue that holds the dead letters
     queue: String,
-    /// Only those with this reason, such as 2053 or Q_FULL
-    #[arg(long, value_parser = reason)]
-    reason: Option<Reason>,
-    /// Only the message with this id, which need not be a dead letter
-    #[arg(long, value_name = "ID")]
-    msg_id: Option<MessageId>,
-    /// Only those that were meant for this queue
-    #[arg(long, value_name = "QUEUE")]
-    meant_for: Option<String>,
     #[command(flatten)]
-    selector: SelectorArg,
+    filters: Filters,
     /// Only the messages that are damaged on disk, which can only be discarded
     #[arg(long)]
     damaged: bool,
-    /// At most so many
-    #[arg(long, value_name = "N")]
-    count: Option<usize>,
-    /// At most so many a second
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    rate: Option<u32>,
-    /// Say what would happen, and change nothing
-    #[arg(long)]
-    dry_run: bool,
+    #[command(flatten)]
+    pace: Pace,
 }
 
 #[derive(clap::Args)]
@@ -61,15 +45,34 @@ pub struct ReplayArgs {
     include_expired: bool,
 }
 
-fn reason(text: &str) -> Result<Reason, &'static str> {
-    let name = text.to_ascii_uppercase();
-    let named = Reason::ALL
-        .iter()
-        .copied()
-        .find(|reason| reason.name() == name.trim_start_matches("MQRC_"));
-    named
-        .or(text.parse().ok().map(Reason))
-        .ok_or("write a reason's number or name, such as 2053 or Q_FULL")
+#[derive(clap::Args)]
+#[command(
+    after_help = "It prints the id of each message that it moved. Exit status 1 means that some stay."
+)]
+pub struct MoveArgs {
+    /// The queue that holds the messages
+    source: String,
+    /// The queue that gets them, or QUEUE@QMGR
+    target: String,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    pace: Pace,
+}
+
+pub async fn move_messages(args: MoveArgs, target: &Target) -> anyhow::Result<ExitCode> {
+    let job = Job {
+        verb: "move",
+        action: Redrive::Forward(args.target.into()),
+        skips_expired: false,
+    };
+    let selection = Args {
+        queue: args.source,
+        filters: args.filters,
+        damaged: false,
+        pace: args.pace,
+    };
+    run(&selection, &job, target).await
 }
 
 pub async fn replay(args: ReplayArgs, target: &Target) -> anyhow::Result<ExitCode> {
@@ -210,18 +213,20 @@ async fn selected_messages(queue: &Queue, selector: &str) -> anyhow::Result<Hash
 }
 
 async fn list(queue: &Queue, args: &Args, job: &Job) -> anyhow::Result<Listing> {
-    let selected = match &args.selector.selector {
+    let selected = match &args.filters.selector.selector {
         Some(selector) => Some(selected_messages(queue, selector).await?),
         None => None,
     };
     let mut on_queue = queue.list();
-    if let Some(id) = args.msg_id {
+    if let Some(id) = args.filters.msg_id {
         on_queue = on_queue.message_id(id);
     }
     let mut listing = Listing::default();
     let mut indexes = BTreeMap::<Option<Address>, usize>::new();
-    let meant_for = args.meant_for.as_deref().map(Address::from);
+    let takes_all =
+        matches!(job.action, Redrive::Forward(_)) || args.damaged || args.filters.msg_id.is_some();
     while args
+        .filters
         .count
         .is_none_or(|count| listing.messages.len() < count)
     {
@@ -234,31 +239,26 @@ async fn list(queue: &Queue, args: &Args, job: &Job) -> anyhow::Result<Listing> 
         {
             continue;
         }
-        let (reason, intended) = listed.dead_letter.unzip();
-        let is_for = |wanted: &Address| {
-            intended.as_ref().is_some_and(|intended| {
-                intended == wanted || (wanted.qmgr.is_none() && intended.queue == wanted.queue)
-            })
-        };
+        let dead_letter = listed
+            .dead_letter
+            .as_ref()
+            .map(|(reason, intended)| (*reason, intended));
         let is_parked = listed.standing == MessageStanding::Parked;
         if args.damaged && listed.standing != MessageStanding::Damaged {
             continue;
         }
-        if reason.is_none() && !is_parked && !args.damaged && args.msg_id.is_none() {
+        if dead_letter.is_none() && !is_parked && !takes_all {
             listing.others += 1;
-        } else if args.reason.is_none_or(|wanted| reason == Some(wanted))
-            && meant_for.as_ref().is_none_or(is_for)
-        {
+        } else if args.filters.pass(dead_letter) {
             if listed.expired && job.skips_expired {
                 listing.expired += 1;
                 continue;
             }
             let address = match &job.action {
-                Redrive::Replay | Redrive::ReplayEvenIfExpired => intended,
-                Redrive::MoveTo(address) | Redrive::MoveToEvenIfExpired(address) => {
-                    Some(address.clone())
+                Redrive::Replay | Redrive::ReplayEvenIfExpired => {
+                    dead_letter.map(|(_, intended)| intended.clone())
                 }
-                Redrive::Discard => None,
+                action => action.address().cloned(),
             };
             let destination = *indexes
                 .entry(address.clone())
@@ -339,13 +339,15 @@ async fn run(args: &Args, job: &Job, target: &Target) -> anyhow::Result<ExitCode
     _ = client.close().await;
 
     print_summary(args, job.verb, &listing, &results)?;
-    Ok(if listing.messages.is_empty() && args.msg_id.is_some() {
-        NO_MESSAGE.into()
-    } else if results.staying.is_empty() {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(
+        if listing.messages.is_empty() && args.filters.msg_id.is_some() {
+            NO_MESSAGE.into()
+        } else if results.staying.is_empty() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        },
+    )
 }
 
 /// Sends the listed messages to the broker in groups, at `--rate`, and prints each one that is done.
@@ -355,19 +357,8 @@ async fn redrive(
     action: &Redrive,
     listing: &Listing,
 ) -> anyhow::Result<Results> {
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {eta}")?;
-    let progress = ProgressBar::new(listing.messages.len() as u64).with_style(style);
-    let rate = args.rate.filter(|_| !args.dry_run);
-    let group_size = rate.map_or(MAX_REDRIVE, |rate| {
-        (rate as usize / 50).clamp(1, MAX_REDRIVE)
-    });
-    let mut pace = rate.map(|rate| {
-        let period = Duration::from_secs_f64(group_size as f64 / f64::from(rate));
-        let mut pace = tokio::time::interval(period);
-        pace.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        pace
-    });
-
+    let progress = progress_bar(Some(listing.messages.len() as u64));
+    let (group_size, mut pace) = args.pace.groups(MAX_REDRIVE);
     let mut results = Results::default();
     for group in listing.messages.chunks(group_size) {
         let mut to_try = Vec::new();
@@ -384,7 +375,7 @@ async fn redrive(
             pace.tick().await;
         }
         let chosen: Vec<MessageRef> = to_try.iter().map(|chosen| chosen.message).collect();
-        let refusals = if args.dry_run {
+        let refusals = if args.pace.dry_run {
             queue.check_redrive_listed(&chosen, action).await?
         } else {
             queue.redrive_listed(&chosen, action).await?
@@ -424,10 +415,14 @@ fn print_summary(
     results: &Results,
 ) -> std::io::Result<()> {
     let mut err = std::io::stderr().lock();
-    let action = if args.dry_run {
+    let action = if args.pace.dry_run {
         format!("Would {verb}")
     } else {
-        format!("{}{}ed", verb[..1].to_uppercase(), &verb[1..])
+        format!(
+            "{}{}ed",
+            verb[..1].to_uppercase(),
+            verb[1..].trim_end_matches('e')
+        )
     };
     writeln!(
         err,

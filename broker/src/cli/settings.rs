@@ -1,10 +1,9 @@
 //! The settings of `keelmq serve`. Each is a flag, and a key of the configuration file.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use keelmq_storage::SegmentSize;
 use serde::{Deserialize, Deserializer};
 
@@ -98,14 +97,19 @@ impl Settings {
     /// Fills in from the configuration file what no flag has set. Relative paths in the file are
     /// resolved against the file's own folder.
     pub fn over_file(self, path: &Path) -> anyhow::Result<Self> {
-        let mut text = String::new();
-        let length = std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE).read_to_string(&mut text));
-        ensure!(
-            (length.with_context(|| format!("cannot read {}", path.display()))? as u64) < MAX_FILE,
-            "{} is too long for a configuration",
-            path.display()
-        );
+        let text = crate::text_file::read(path, MAX_FILE)?;
+        let is_garbled = |line: &str| {
+            line.split('#')
+                .next()
+                .is_some_and(|code| code.contains(char::REPLACEMENT_CHARACTER))
+        };
+        if let Some(index) = text.lines().position(is_garbled) {
+            bail!(
+                "line {} of {} is not UTF-8 text. Save the file as UTF-8",
+                index + 1,
+                path.display()
+            );
+        }
         let file: Self =
             toml::from_str(&text).with_context(|| format!("cannot use {}", path.display()))?;
         let beside = |relative: PathBuf| path.parent().unwrap_or(path).join(relative);

@@ -50,6 +50,8 @@ pub struct Peer {
     pub address: Option<IpAddr>,
     /// The user of this host who runs the program. It is only for the logs.
     pub local_user: Option<Arc<str>>,
+    /// Its process id, on the socket.
+    pub process: Option<u32>,
     pub secured: Option<Arc<Secured>>,
 }
 

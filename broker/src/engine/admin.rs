@@ -6,8 +6,11 @@ mod notes;
 pub(super) mod security;
 mod status;
 
+use std::time::Duration;
+
 pub use inspector::{
-    ConnectionSnapshot, Inspector, PreparedSnapshot, SubscriptionSnapshot, TopicSnapshot,
+    ConnectionSnapshot, HandleSnapshot, Inspector, PreparedSnapshot, SubscriptionSnapshot,
+    TopicSnapshot,
 };
 use keelmq_protocol::{Reason, Refusal};
 pub use status::collect_status;
@@ -15,6 +18,7 @@ pub use status::collect_status;
 use super::api::{ConnectionId, DisconnectReason, Event, Resolution};
 use super::channels::{self, Stop};
 use super::messaging::{retained, subscriptions};
+use super::metrics::Interval;
 use super::store::Write;
 use super::{Engine, Peer, clients};
 use crate::ids::ChannelId;
@@ -162,11 +166,9 @@ impl Engine {
     }
 
     fn break_handles(&mut self, object: &Object, force: bool) -> Result<(), Refusal> {
-        let handles = self.clients.usage().open_handles(object.id);
-        if handles > 0 && !force {
-            let text = format!(
-                "{object} is open in {handles} handles, which this change would break. Close them first, or add FORCE."
-            );
+        if let Some(holders) = self.clients.describe_holders(object).filter(|_| !force) {
+            let text =
+                format!("{holders}. This change would break them. Close them first, or add FORCE.");
             return Err(Refusal::new(Reason::OBJECT_IN_USE, text));
         }
         let why = Refusal::new(
@@ -202,7 +204,7 @@ impl Engine {
     pub fn delete(&mut self, kind: Kind, name: &str, purge: bool) -> Result<(), Refusal> {
         let catalog = self.store.catalog();
         let object = catalog.shared(catalog.find_as(kind, name)?.id);
-        self.clients.usage().check_idle(&self.store, &object)?;
+        self.clients.check_idle(&self.store, &object)?;
         if [
             (Kind::Topic, BASE_TOPIC),
             (Kind::LocalQueue, RETAINED_QUEUE),
@@ -261,7 +263,7 @@ impl Engine {
     /// Returns how many messages it discarded.
     pub fn clear(&mut self, name: &str) -> Result<u64, Refusal> {
         let queue = self.store.catalog().find_queue(name)?;
-        self.clients.usage().check_idle(&self.store, queue.object)?;
+        self.clients.check_idle(&self.store, queue.object)?;
         let depth = self.store.depth(queue.id);
         self.store.record(
             Record::Clear { queue: queue.id },
@@ -269,6 +271,13 @@ impl Engine {
         );
         self.settle();
         Ok(depth)
+    }
+
+    /// Returns the interval that it ends, and its length. None means that there is no such queue.
+    pub fn reset_statistics(&mut self, name: &str) -> Option<(Interval, Duration)> {
+        let queue = self.store.catalog().find_queue(name).ok()?.id;
+        let interval = self.metrics.reset_interval(&self.store, queue);
+        Some((interval, self.store.uptime().saturating_sub(interval.start)))
     }
 
     /// Returns how many publications it discarded.

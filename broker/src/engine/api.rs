@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelmq_protocol::{
-    Address, Depths, Descriptor, HeldLog, Intent, Launch, Listed, MessageId, MessageRef,
+    Address, Depths, Descriptor, HeldLog, Import, Intent, Launch, Listed, MessageId, MessageRef,
     MessageStanding, Outcome, PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector,
     StallReason, Stamp, Terms, Ticket,
 };
@@ -218,6 +218,8 @@ pub struct Put {
     pub unit: Option<u64>,
     pub options: PutOptions,
     pub descriptor: Box<Descriptor>,
+    /// Never together with a unit of work.
+    pub import: Option<Box<Import>>,
 }
 
 #[derive(Debug, Clone, Copy)]

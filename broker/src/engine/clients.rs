@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Refusal, SessionId};
+use keelmq_protocol::{Quoted, Reason, Refusal, SessionId};
 use long_puts::{LongPut, Stream};
 pub use prepared::resolve_for_operator;
 use sessions::{Attachment, SessionCall, Sessions};
@@ -29,7 +29,7 @@ use super::dispatch::Dispatcher;
 use super::routing::Route;
 use super::store::{Durable, SelectionId, Store};
 use crate::ids::{ChannelId, Id};
-use crate::objects::Rights;
+use crate::objects::{Object, Rights};
 use crate::selector::Expression;
 
 /// The parts below the clients.
@@ -91,11 +91,20 @@ struct Handle {
     rights: Option<(u64, Rights)>,
     produces: bool,
     reads: bool,
+    browses: bool,
     selector: Option<Arc<Expression>>,
     /// The index of that selector's matches, from the handle's first use of it.
     selection: Option<SelectionId>,
     /// The number of the last put that it stored.
     last_stored: u64,
+}
+
+/// What a handle has been used for.
+#[derive(Debug, Clone, Copy)]
+pub struct HandleUsage {
+    pub produces: bool,
+    pub reads: bool,
+    pub browses: bool,
 }
 
 impl Clients {
@@ -120,6 +129,47 @@ impl Clients {
     /// None if it has ended.
     pub fn get(&self, connection: ConnectionId) -> Option<&Connection> {
         self.connections.get(&connection)
+    }
+
+    /// Says who has an object open, for a refusal. None if nobody has.
+    pub fn describe_holders(&self, object: &Object) -> Option<String> {
+        const NAMED: usize = 3;
+        let count = self.usage.open_handles(object.id);
+        let mut holders: Vec<ConnectionId> =
+            self.usage.openers(object.id).map(|(id, _)| id).collect();
+        holders.dedup();
+        let describe = |id: &ConnectionId| {
+            let peer = &self.connections[id].peer;
+            let process = peer
+                .process
+                .map(|pid| format!(", PID {pid}"))
+                .unwrap_or_default();
+            format!("{} ({peer}{process}, CONN {id})", Quoted(&peer.application))
+        };
+        let mut names = holders
+            .iter()
+            .take(NAMED)
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join(" and ");
+        if holders.len() > NAMED {
+            names += &format!(" and {} more", holders.len() - NAMED);
+        }
+        let handles = if count == 1 { "handle" } else { "handles" };
+        (count > 0).then(|| format!("{object} is open in {count} {handles}, of {names}"))
+    }
+
+    /// Refuses an object that is open, or a queue whose messages are not all settled.
+    pub fn check_idle(&self, store: &Store, object: &Object) -> Result<(), Refusal> {
+        match self.describe_holders(object) {
+            Some(holders) => Err(Refusal::new(
+                Reason::OBJECT_IN_USE,
+                format!(
+                    "{holders}. Stop the applications that use it first, or end their connections with STOP CONN."
+                ),
+            )),
+            None => self.usage.check_idle(store, object),
+        }
     }
 
     /// Ends the sessions whose clients have been away for too long, and sets the timer for the next.
@@ -154,8 +204,26 @@ impl Connection {
         self.channel
     }
 
-    pub fn open_routes(&self) -> impl Iterator<Item = &Route> {
-        self.handles.values().flatten().map(|handle| &handle.route)
+    /// With their numbers.
+    pub fn open_handles(&self) -> impl Iterator<Item = (u32, &Route, HandleUsage)> {
+        self.handles.iter().filter_map(|(number, handle)| {
+            let &Handle {
+                ref route,
+                produces,
+                reads,
+                browses,
+                ..
+            } = handle.as_ref().ok()?;
+            Some((
+                *number,
+                route,
+                HandleUsage {
+                    produces,
+                    reads,
+                    browses,
+                },
+            ))
+        })
     }
 
     /// An id from the moment at which its oldest open unit of work began.

@@ -61,6 +61,7 @@ pub enum Counter {
     Slowed,
     Lapsed,
     Shed,
+    Unstreamed,
     Copies,
     Skipped,
 }

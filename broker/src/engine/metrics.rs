@@ -16,6 +16,8 @@ use crate::status::{Latency, Segment};
 
 #[derive(Debug)]
 pub struct Metrics {
+    /// The wall time of the first hold of the lock.
+    pub started_at: Option<u64>,
     timeline: Timeline,
     /// By [`Segment`].
     timings: [Timing; 5],
@@ -30,6 +32,31 @@ struct ObjectMetrics {
     mean_size: u64,
     wait: Timing,
     consumer: Timing,
+    activity: Activity,
+    /// None until the first look at the queue.
+    interval: Option<Interval>,
+}
+
+/// A queue's traffic since its statistics were last reset.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Interval {
+    /// The uptime at which it began.
+    pub start: Duration,
+    pub greatest_depth: u64,
+    pub arrived: u64,
+    pub departed: u64,
+    /// The queue's own two counters at the last look.
+    seen: (u64, u64),
+}
+
+/// When a queue was last used, and how long its last messages waited.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Activity {
+    /// Wall times.
+    pub last_put: Option<u64>,
+    pub last_get: Option<u64>,
+    /// A short and a long moving mean, in microseconds.
+    pub recent_waits: Option<[f64; 2]>,
 }
 
 /// Messages a second.
@@ -45,6 +72,7 @@ impl Metrics {
     /// `timeline` dates the messages that replay has found.
     pub fn new(timeline: Timeline) -> Self {
         Self {
+            started_at: None,
             timeline,
             timings: Default::default(),
             objects: HashMap::default(),
@@ -53,6 +81,7 @@ impl Metrics {
 
     /// Dates the ids that are given out from now on.
     pub fn mark_time(&mut self, store: &Store) {
+        self.started_at.get_or_insert(store.env.now().wall);
         self.timeline
             .mark(store.state().next_id(), store.steady_time());
     }
@@ -71,7 +100,13 @@ impl Metrics {
 
     pub fn note_sent(&mut self, store: &Store, queue: QueueId, arrival: Id, ago: Duration) {
         let waited = self.age(store, arrival).saturating_sub(ago);
-        self.of(queue).wait.record(store.uptime(), waited);
+        let metrics = self.of(queue);
+        metrics.wait.record(store.uptime(), waited);
+        metrics.activity.last_get = Some(store.env.now().wall);
+        let micros = waited.as_secs_f64() * 1e6;
+        let [short, long] = metrics.activity.recent_waits.get_or_insert([micros; 2]);
+        *short += (micros - *short) / 8.0;
+        *long += (micros - *long) / 128.0;
         self.note_time(store, Segment::Wait, waited);
     }
 
@@ -87,6 +122,19 @@ impl Metrics {
             .arrivals
             .observe(store.uptime(), queue.departed + queue.depth);
         metrics.departures.observe(store.uptime(), queue.departed);
+        let seen = (queue.departed + queue.depth, queue.departed);
+        let interval = metrics.interval.get_or_insert(Interval {
+            start: store.uptime(),
+            seen,
+            ..Interval::default()
+        });
+        if seen.0 > interval.seen.0 {
+            metrics.activity.last_put = Some(store.env.now().wall);
+        }
+        interval.arrived += seen.0.saturating_sub(interval.seen.0);
+        interval.departed += seen.1.saturating_sub(interval.seen.1);
+        interval.greatest_depth = interval.greatest_depth.max(queue.depth);
+        interval.seen = seen;
         metrics.mean_size = queue
             .bytes
             .checked_div(queue.depth)
@@ -95,6 +143,24 @@ impl Metrics {
 
     pub fn forget(&mut self, object: ObjectId) {
         self.objects.remove(&object);
+    }
+
+    pub fn activity(&self, queue: QueueId) -> Activity {
+        let metrics = self.objects.get(&queue.into());
+        metrics.map(|metrics| metrics.activity).unwrap_or_default()
+    }
+
+    /// Returns the interval that it ends.
+    pub fn reset_interval(&mut self, store: &Store, queue: QueueId) -> Interval {
+        self.note_flow(store, queue);
+        let interval = self.of(queue).interval.get_or_insert_default();
+        let next = Interval {
+            start: store.uptime(),
+            greatest_depth: store.depth(queue),
+            seen: interval.seen,
+            ..Interval::default()
+        };
+        std::mem::replace(interval, next)
     }
 
     /// The time since an id was given out.

@@ -22,6 +22,8 @@ pub struct Promotion<'a> {
     pub identity: [u8; 16],
     /// Random, and new at each start: the ids of batches come from it.
     pub seed: u64,
+    /// The time, in microseconds since 1970, with which the supplied objects are dated.
+    pub wall: u64,
     /// Where a backup finds the log's files.
     pub log_folder: String,
     /// Whether the engine leads a group.
@@ -123,7 +125,7 @@ impl Replica {
         for subject in damaged {
             store.mark_damaged(subject);
         }
-        store.atomically(|store| supply_objects(store, &qmgr, is_new));
+        store.atomically(|store| supply_objects(store, &qmgr, is_new, promotion.wall));
         Ok(Engine::new(store, timeline))
     }
 }
@@ -199,11 +201,11 @@ fn check_whole(state: &mut State) -> Result<(), String> {
     Ok(())
 }
 
-fn supply_objects(store: &mut Store, qmgr: &str, is_new: bool) {
+fn supply_objects(store: &mut Store, qmgr: &str, is_new: bool, wall: u64) {
     for (kind, name, attributes) in supplied(qmgr) {
         if store.catalog().lookup(kind.namespace(), name).is_none() {
             let object = Object::new(store.new_id(), kind, name.to_owned(), attributes);
-            store.define(&object);
+            store.define_at(&object, wall);
         }
     }
     if is_new {

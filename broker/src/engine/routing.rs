@@ -57,6 +57,17 @@ impl Route {
         }
     }
 
+    /// The route beyond the transmission queue at which this one ends.
+    pub fn onward_to(self, to: Arc<Address>) -> Self {
+        match self.destination {
+            Destination::Local(xmitq) => Self {
+                destination: Destination::Remote { xmitq, to },
+                ..self
+            },
+            _ => self,
+        }
+    }
+
     /// The local queue that takes the messages. A topic has none.
     pub fn queue(&self) -> Option<QueueId> {
         match self.destination {

@@ -171,7 +171,17 @@ impl Store {
 /// Definitions.
 impl Store {
     pub fn define(&mut self, object: &Object) {
-        self.record(Record::define(object), !object.policy.is_temporary);
+        self.define_at(object, self.env.now().wall);
+    }
+
+    /// For an engine that has not been told the time yet.
+    pub fn define_at(&mut self, object: &Object, wall: u64) {
+        let is_new = self.state.catalog.get(object.id).is_none();
+        let attributes = object.dated(wall, is_new);
+        self.record(
+            Record::define(object, &attributes),
+            !object.policy.is_temporary,
+        );
     }
 
     pub fn delete(&mut self, object: ObjectId) {
@@ -191,7 +201,7 @@ impl Store {
         if new.policy.is_temporary {
             return Ok(());
         }
-        let length = |object: &Object| encoded_length(&Record::define(object));
+        let length = |object: &Object| encoded_length(&Record::define(object, &object.attributes));
         match length(new).saturating_sub(old.map_or(0, length)) {
             // An administrator must be able to change a setting, and so end the shortage.
             0 => Ok(()),

@@ -12,6 +12,19 @@ pub struct Counts {
     pub history: History,
 }
 
+impl Counts {
+    /// Of a message that has not failed yet.
+    pub fn delayed_until(due: Option<u64>) -> Self {
+        Self {
+            backouts: 0,
+            history: History {
+                due,
+                ..History::default()
+            },
+        }
+    }
+}
+
 /// Most messages have the default, which takes no memory.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {

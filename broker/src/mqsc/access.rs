@@ -111,7 +111,14 @@ pub fn authorise(engine: &mut Engine, peer: &Peer, command: &Command) -> Result<
             ServerCommand::StartListener(name) | ServerCommand::StopListener(name),
         ) => (Namespace::Listener, name, Rights::CTRL),
         Command::ServerCommand(ServerCommand::PingQmgr) => return Ok(()),
-        Command::Display(query) if !matches!(query.view, View::Table(_)) => {
+        Command::ResetStatistics(pattern) => {
+            return pattern.exact().map_or(Ok(()), |name| {
+                engine.authorise(peer, Namespace::Queue, name, Rights::CHG)
+            });
+        }
+        Command::Display(query)
+            if !matches!(query.view, View::Table(_) | View::ConnectionHandles { .. }) =>
+        {
             let namespace = query.kinds[0].namespace();
             let exact = query
                 .pattern

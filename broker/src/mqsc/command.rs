@@ -26,6 +26,7 @@ pub enum Command {
         topic: String,
     },
     Display(Query),
+    ResetStatistics(Pattern),
     Channel {
         name: String,
         order: ChannelOrder,
@@ -56,6 +57,7 @@ impl Command {
         !matches!(
             self,
             Self::Display(_)
+                | Self::ResetStatistics(_)
                 | Self::Dump
                 | Self::Nothing(_)
                 | Self::ServerCommand(ServerCommand::PingChannel(_) | ServerCommand::PingQmgr)
@@ -97,7 +99,20 @@ pub enum ServerCommand {
 pub enum View {
     Definition,
     Status,
+    /// The handles of queues.
+    QueueHandles(OpenType),
+    ConnectionHandles {
+        /// Whether a connection that has nothing open gets a row.
+        includes_idle: bool,
+    },
     Table(Table),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OpenType {
+    All,
+    Input,
+    Output,
 }
 
 /// An exact name, or a prefix that was written with `*` after it.
@@ -142,6 +157,8 @@ pub struct Query {
     /// The attributes that select among channel rules or authority records.
     pub given: Attributes,
     pub matching: Match,
+    /// What was asked for, and only IBM MQ shows.
+    pub unbuilt: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

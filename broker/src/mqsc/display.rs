@@ -7,7 +7,7 @@ use keelmq_protocol::{Reason, Refusal, Secured, glob};
 use super::command::{Match, Pattern, Query, Shown, View};
 use super::report::Row;
 use super::vocabulary::Table;
-use super::{Report, rows};
+use super::{Report, connections, rows};
 use crate::engine::{Caller, Filters, Inspector, Lender, Owner, Peer, literal_levels};
 use crate::objects::{
     Attributes, CLASS_PROFILE, Kind, Namespace, Object, QMGR_PROFILE, Rights, Value,
@@ -17,15 +17,31 @@ use crate::objects::{
 /// A row with all its attributes takes about 0.2 ms.
 const ROWS_PER_HOLD: usize = 8;
 /// The rows of the other tables are short.
-const SHORT_ROWS_PER_HOLD: usize = 64;
+pub(super) const SHORT_ROWS_PER_HOLD: usize = 64;
 
 /// The name of each row, and its values.
-type NamedRows = Vec<(String, Attributes)>;
+pub(super) type NamedRows = Vec<(String, Attributes)>;
 
 pub fn run(lender: &mut impl Lender, peer: &Peer, query: &Query) -> Result<Report, Refusal> {
-    if let View::Table(table) = query.view {
-        return list(lender, table, query);
-    }
+    Ok(match query.view {
+        View::Table(table) => list(lender, table, query)?,
+        View::ConnectionHandles { includes_idle } => {
+            let all = connections::handles_of_connections(lender, &query.pattern, includes_idle);
+            table_report("AMQ8276I", "connection", named_rows("CONN", all, query))
+        }
+        View::QueueHandles(wanted) => {
+            let all = connections::handles_of_queues(lender, peer, &query.pattern, wanted)?;
+            let mut rows = named_rows("QUEUE", all, query);
+            for row in &mut rows {
+                row.insert(1, ("TYPE", Value::Text("HANDLE".to_owned())));
+            }
+            table_report("AMQ8450I", "queue handle", rows)
+        }
+        View::Definition | View::Status => objects(lender, peer, query)?,
+    })
+}
+
+fn objects(lender: &mut impl Lender, peer: &Peer, query: &Query) -> Result<Report, Refusal> {
     let namespace = query.kinds[0].namespace();
     let mut rows = Vec::new();
     let mut add_rows = |inspector: Inspector, object: &Object| {
@@ -116,21 +132,6 @@ fn find_exactly<'a>(
         (Err(missing), None) => Err(missing),
         (found, twin) => Ok(found.into_iter().chain(twin).collect()),
     }
-}
-
-fn connections(lender: &mut impl Lender, pattern: &Pattern) -> NamedRows {
-    let mut ids = lender.inspect(|inspector| inspector.connection_ids());
-    ids.retain(|id| pattern.matches(&id.to_string()));
-    let mut all = Vec::new();
-    for page in ids.chunks(SHORT_ROWS_PER_HOLD) {
-        lender.inspect(|inspector| {
-            all.extend(
-                page.iter()
-                    .filter_map(|id| inspector.connection_snapshot(*id)),
-            )
-        });
-    }
-    all.into_iter().map(rows::connection).collect()
 }
 
 /// Each takes a hold of its own, since it may have MAXUMSGS messages to count.
@@ -252,7 +253,7 @@ fn list(lender: &mut impl Lender, table: Table, query: &Query) -> Result<Report,
             "AMQ8276I",
             "CONN",
             "connection",
-            connections(lender, &query.pattern),
+            connections::connections(lender, &query.pattern),
         ),
         Table::Services => ("", "SERVICE", "running service", Vec::new()),
         Table::Authorities => (
@@ -266,22 +267,31 @@ fn list(lender: &mut impl Lender, table: Table, query: &Query) -> Result<Report,
         }
         Table::Rules => ("AMQ8878I", "CHLAUTH", "channel rule", rules(lender, query)),
     };
-    let rows: Vec<Row> = all
-        .into_iter()
-        .filter(|(_, values)| query.passes(values))
-        .map(|(name, values)| named_row(column, name, values, query))
-        .collect();
-    match (&query.pattern, rows.is_empty()) {
-        (Pattern::Exact(_), true) => Err(Refusal::new(
+    let rows = named_rows(column, all, query);
+    if rows.is_empty() && query.pattern.exact().is_some() {
+        return Err(Refusal::new(
             Reason::UNKNOWN_OBJECT_NAME,
             format!("No {noun} matches."),
-        )),
-        (_, true) => Ok(Report::said(format!("No {noun} matches."))),
-        _ => Ok(Report {
-            rows,
-            ..Report::done(id, format!("Display {noun} details."), Vec::new())
-        }),
+        ));
     }
+    Ok(table_report(id, noun, rows))
+}
+
+fn table_report(id: &'static str, noun: &str, rows: Vec<Row>) -> Report {
+    if rows.is_empty() {
+        return Report::said(format!("No {noun} matches."));
+    }
+    Report {
+        rows,
+        ..Report::done(id, format!("Display {noun} details."), Vec::new())
+    }
+}
+
+fn named_rows(column: &'static str, all: NamedRows, query: &Query) -> Vec<Row> {
+    all.into_iter()
+        .filter(|(_, values)| query.passes(values))
+        .map(|(name, values)| named_row(column, name, values, query))
+        .collect()
 }
 
 fn named_row(column: &'static str, name: String, values: Attributes, query: &Query) -> Row {
@@ -398,9 +408,14 @@ fn values(inspector: Inspector, object: &Object, query: &Query) -> Vec<Attribute
             .as_ref()
             .is_some_and(|filter| filter.attribute.name == name)
     };
-    vec![rows::object(inspector, object, |name| {
+    let mut values = rows::object(inspector, object, |name| {
         query.shown.has(name) || is_tested(name)
-    })]
+    });
+    if query.view == View::Status && values.get("MONQ").is_some() {
+        // Whatever the definition says, every queue is measured.
+        values.set_text("MONQ", "HIGH");
+    }
+    vec![values]
 }
 
 /// The name and the type lead, and the rest is in alphabetical order.

@@ -103,6 +103,7 @@ pub fn dump(mut definitions: Vec<Arc<Object>>) -> String {
         AuthInfo,
         Namelist,
         Service,
+        CommInfo,
         Process,
         Queue,
         Channel,

@@ -3,7 +3,7 @@
 use keelmq_protocol::{Reason, Refusal};
 
 use super::command::ChannelOrder;
-use super::{Command, Report, ServerCommand, Statement, access, display, dump, parse};
+use super::{Command, Report, ServerCommand, Statement, access, display, dump, parse, statistics};
 use crate::engine::{Engine, Lender, Level, Peer};
 use crate::objects::{Kind, Role, RuleChange, Value};
 
@@ -20,6 +20,9 @@ pub fn execute<'a>(
         Command::Display(query) => lender
             .with_engine(authorise)
             .and_then(|()| display::run(lender, peer, query)),
+        Command::ResetStatistics(pattern) => lender
+            .with_engine(authorise)
+            .and_then(|()| statistics::reset(lender, peer, pattern)),
         Command::Dump => lender
             .with_engine(|engine| {
                 authorise(engine).map(|()| engine.inspector().catalog().snapshot())
@@ -149,7 +152,10 @@ fn change(engine: &mut Engine, command: &Command) -> Result<Report, Refusal> {
         Command::StartService(name) => return Err(cannot_start(name)),
         Command::Nothing(why) => Report::said(*why),
         Command::Unavailable(what) => return Err(unavailable(what)),
-        Command::Display(_) | Command::Dump | Command::ServerCommand(_) => {
+        Command::Display(_)
+        | Command::ResetStatistics(_)
+        | Command::Dump
+        | Command::ServerCommand(_) => {
             unreachable!("`execute` does not send it here")
         }
     })
@@ -157,6 +163,13 @@ fn change(engine: &mut Engine, command: &Command) -> Result<Report, Refusal> {
 
 /// Adds one note on what is stored without effect, and a warning for each thing that is not built.
 fn with_classes(mut report: Report, command: &Command) -> Report {
+    if let Command::Display(query) = command {
+        let left_out = query
+            .unbuilt
+            .iter()
+            .map(|keyword| format!("{keyword} is not built, and is left out."));
+        report.warnings.extend(left_out);
+    }
     let (Command::Define { definition, .. } | Command::Alter(definition)) = command else {
         return report;
     };
@@ -179,6 +192,7 @@ fn with_classes(mut report: Report, command: &Command) -> Report {
         _ if harmless.is_empty() => {}
         _ => {
             let names: Vec<&str> = harmless.iter().map(|attribute| attribute.name).collect();
+            report.without_effect.clone_from(&names);
             let reasons = harmless
                 .iter()
                 .filter(|attribute| !attribute.help.is_empty())
@@ -300,8 +314,13 @@ pub fn check(statement: &Statement) -> Report {
 }
 
 fn unavailable(what: &str) -> Refusal {
+    let remedy = match what {
+        "MOVE" => " Use `keelmq move`.",
+        _ if what.starts_with("selection") => " WHERE selects by any attribute that DISPLAY shows.",
+        _ => "",
+    };
     Refusal::new(
         Reason::FUNCTION_NOT_SUPPORTED,
-        format!("This version of keelmq has no {what}."),
+        format!("This version of keelmq has no {what}. It is not built.{remedy}"),
     )
 }

@@ -3,8 +3,7 @@
 use keelmq_protocol::limits::{MAX_CHANNEL_NAME, MAX_LABEL, MAX_USER};
 use keelmq_protocol::{Quoted, check_name};
 
-use super::access;
-use super::command::{ChannelOrder, Command, ServerCommand};
+use super::command::{ChannelOrder, Command, Pattern, ServerCommand};
 use super::lexer::{SyntaxError, Word, words};
 use super::options::split_options;
 use super::options::{Options, attributes};
@@ -13,26 +12,52 @@ use super::report::Report;
 use super::script::MAX_STATEMENT;
 use super::script::Statement;
 use super::vocabulary::{
-    SUBJECTS, Subject, Table, UNAVAILABLE_SUBJECTS, UNAVAILABLE_VERBS, VERBS, Verb, is_listed,
-    look_up,
+    SUBJECTS, Subject, Table, UNAVAILABLE_PAIRS, UNAVAILABLE_SUBJECTS, UNAVAILABLE_VERBS, VERBS,
+    Verb, is_listed, look_up,
 };
+use super::{access, ibm};
 use crate::engine::{Definition, Existing, Resolution, Stop};
 use crate::objects::{Kind, Namespace};
 
 /// The error is the report to print.
 pub fn parse(statement: &Statement) -> Result<Command, Box<Report>> {
+    parse_words(statement, |words| {
+        command(&statement.text, words).map_err(|error| explain_insert(&statement.text, error))
+    })
+}
+
+/// Reads a statement that has MQSC's grammar, whatever its keywords are. The error is the report to print.
+pub fn parse_words<T>(
+    statement: &Statement,
+    read: impl FnOnce(&[Word]) -> Result<T, SyntaxError>,
+) -> Result<T, Box<Report>> {
     let parsed = match statement.text.find(['\0', char::REPLACEMENT_CHARACTER]) {
         Some(at) => Err(SyntaxError::new(
             at,
-            "This is not UTF-8 text. Save the script as UTF-8, or convert it with iconv.",
+            "This is not UTF-8 text. Save the file as UTF-8, or as UTF-16 with a byte order mark.",
         )),
         None if statement.is_too_long() => Err(SyntaxError::new(
             0,
             format!("The command is longer than {MAX_STATEMENT} bytes."),
         )),
-        None => command(&statement.text),
+        None => words(&statement.text).and_then(|words| read(&words)),
     };
     parsed.map_err(|error| Box::new(Report::syntax_error(statement, error)))
+}
+
+/// IBM's automatic configuration replaces inserts such as +QMNAME+ before it runs a script.
+fn explain_insert(text: &str, mut error: SyntaxError) -> SyntaxError {
+    let value = text[error.at..].split(')').next().unwrap_or_default();
+    let is_insert =
+        |name: &&str| !name.is_empty() && name.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    if let [_, name, _, ..] = value.split('+').collect::<Vec<_>>()[..]
+        && is_insert(&name)
+    {
+        error.text = format!(
+            "+{name}+ is an insert, which IBM's automatic configuration replaces and keelmq does not. Write its value in its place."
+        );
+    }
+    error
 }
 
 const YES_NO: &[(&str, bool)] = &[("YES", true), ("NO", false)];
@@ -57,8 +82,7 @@ fn verb(first: &Word) -> Result<Verb, SyntaxError> {
     }
 }
 
-fn command(text: &str) -> Result<Command, SyntaxError> {
-    let words = words(text)?;
+fn command(text: &str, words: &[Word]) -> Result<Command, SyntaxError> {
     let first = words.first().ok_or_else(|| {
         SyntaxError::new(
             0,
@@ -70,34 +94,52 @@ fn command(text: &str) -> Result<Command, SyntaxError> {
     }
     let verb = verb(first)?;
 
-    let [_, second, rest @ ..] = &words[..] else {
+    let [_, second, rest @ ..] = words else {
         let listed = subject_keywords(verb).collect::<Vec<_>>().join(", ");
         return Err(SyntaxError::new(
             text.len(),
             format!("{} needs one of: {listed}.", first.keyword.text),
         ));
     };
-    if is_listed(UNAVAILABLE_SUBJECTS, &second.keyword.text) {
+    let subject = look_up(SUBJECTS, &second.keyword.text);
+    if is_listed(UNAVAILABLE_SUBJECTS, &second.keyword.text)
+        || subject.is_some_and(|subject| UNAVAILABLE_PAIRS.contains(&(verb, subject)))
+    {
         return Ok(Command::Unavailable(format!(
             "{} {}",
             first.keyword.text, second.keyword.text
         )));
     }
-    let subject = look_up(SUBJECTS, &second.keyword.text).filter(|subject| verb.takes(*subject));
-    let subject = subject.ok_or_else(|| {
-        SyntaxError::unknown(
-            &second.keyword,
-            &format!("a type that {} takes", first.keyword.text),
-            subject_keywords(verb),
-        )
-    })?;
-    let name = name(second, subject, verb == Verb::Display)?;
+    let subject = subject
+        .filter(|subject| verb.takes(*subject))
+        .ok_or_else(|| {
+            SyntaxError::unknown(
+                &second.keyword,
+                &format!("a type that {} takes", first.keyword.text),
+                subject_keywords(verb),
+            )
+        })?;
+    let name = name(
+        second,
+        subject,
+        verb == Verb::Display || subject == Subject::QueueStatistics,
+    )?;
     let (options, others) = split_options(rest, verb.options(subject))?;
+    if verb != Verb::Display
+        && let Some(word) = others
+            .iter()
+            .find(|word| is_unbuilt_option(verb, subject, &word.keyword.text))
+    {
+        return Ok(Command::Unavailable(format!(
+            "{} for {} {}",
+            word.keyword.text, first.keyword.text, second.keyword.text
+        )));
+    }
     match (verb, others.first()) {
         (Verb::Define | Verb::Alter, _) => {
             definition(verb, subject, name, second, &options, &others)
         }
-        (Verb::Display, _) => query(subject, &name, &options, &others).map(Command::Display),
+        (Verb::Display, _) => query(subject, &name, &options, &others),
         (Verb::Set, _) if subject == Subject::Table(Table::Rules) => {
             access::set_rule(name, second, &options, &others)
         }
@@ -109,15 +151,39 @@ fn command(text: &str) -> Result<Command, SyntaxError> {
             "an option of this command",
             verb.options(subject).iter().copied(),
         )),
+        (Verb::Reset, None) if subject == Subject::QueueStatistics => {
+            Ok(Command::ResetStatistics(Pattern::new(&name)))
+        }
         (Verb::Delete, None) => delete(subject, name, &options),
         (Verb::Clear, None) if subject == Subject::TopicString => {
             options.choice("CLTRTYPE", &[("RETAINED", ())])?;
+            options.choice("CLRTYPE", &[("RETAINED", ())])?;
             options
                 .choice("SCOPE", &[("LOCAL", ())])
                 .map(|_| Command::ClearRetained { topic: name })
         }
         (Verb::Clear, None) => Ok(Command::Clear { name }),
         (_, None) => control(verb, subject, name, second, &options),
+    }
+}
+
+/// Such a keyword could narrow what a command does, so the command must not run without it.
+fn is_unbuilt_option(verb: Verb, subject: Subject, keyword: &str) -> bool {
+    let is_attribute = subject
+        .attributes()
+        .iter()
+        .any(|attribute| attribute.name == keyword);
+    match verb {
+        Verb::Define | Verb::Alter | Verb::Set => {
+            !is_attribute && ibm::is_unbuilt(subject, keyword)
+        }
+        Verb::Stop if subject == Subject::Channel && ["CONNAME", "QMNAME"].contains(&keyword) => {
+            true
+        }
+        Verb::Start | Verb::Stop if ["PORT", "IPADDR", "TRPTYPE", "CHLTYPE"].contains(&keyword) => {
+            true
+        }
+        _ => ibm::is_unbuilt(subject, keyword),
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
-use super::command::{Filter, Match, Pattern, Query, Shown, Test, View};
+use super::command::{Command, Filter, Match, OpenType, Pattern, Query, Shown, Test, View};
+use super::ibm;
 use super::lexer::{Item, SyntaxError, Word};
 use super::options::{Options, attribute, attributes};
 use super::vocabulary::{SUBJECTS, Subject, Table, Verb, look_up};
-use crate::objects::{Attribute, Attributes, Kind, Role, Type};
+use crate::objects::{Attribute, Attributes, HANDLE, Kind, Role, Type};
 
 const MATCHES: &[(&str, Match)] = &[
     ("GENERIC", Match::Generic),
@@ -26,16 +27,61 @@ const COMPARISONS: &[(&str, &[Ordering])] = &[
     ("GE", &[Greater, Equal]),
 ];
 
+/// What MONITOR stands for, in the status of a queue or a channel.
+const MONITOR: [&str; 11] = [
+    "LGETDATE", "LGETTIME", "LPUTDATE", "LPUTTIME", "MONQ", "MSGAGE", "QTIME", "MONCHL", "NETTIME",
+    "XBATCHSZ", "XQMSGSA",
+];
+
+/// Attributes by whose value IBM MQ selects. keelmq does that with WHERE.
+const SELECTIONS: [&str; 12] = [
+    "AUTHTYPE", "CFSTRUCT", "CLUSNL", "CLUSTER", "CONNAME", "DURABLE", "QSGDISP", "STGCLASS",
+    "SUBTYPE", "TARGTYPE", "TRPTYPE", "XMITQ",
+];
+
 pub fn query(
     subject: Subject,
     name: &str,
     options: &Options,
     others: &[&Word],
-) -> Result<Query, SyntaxError> {
-    let known = subject.attributes();
+) -> Result<Command, SyntaxError> {
+    let (kinds, condition) = select_kinds(subject, options)?;
+    let condition = condition.map(parts_of_condition).transpose()?;
+    let keywords = others
+        .iter()
+        .map(|word| &word.keyword)
+        .chain(condition.map(|[name, ..]| name));
+    let view = view_of(subject, options, keywords, condition.is_some())?;
+    let known = match view {
+        View::QueueHandles(_) => Subject::Table(Table::Connections).attributes(),
+        _ => subject.attributes(),
+    };
+    let is_unbuilt = |word: &Item| {
+        attribute(&known, &word.text).is_none() && ibm::is_unbuilt(subject, &word.text)
+    };
+    let (unbuilt, others): (Vec<&Word>, Vec<&Word>) =
+        others.iter().partition(|word| is_unbuilt(&word.keyword));
+    let (given, others) = split_selectors(subject, &others)?;
+    // Leaving a selection out would show objects that were not asked for.
+    let selects =
+        |word: &&&Word| word.values.is_some() && SELECTIONS.contains(&word.keyword.text.as_str());
+    let unbuilt_selection = unbuilt
+        .iter()
+        .find(|word| word.values.is_some())
+        .or(others.iter().find(selects));
+    let unbuilt_condition = condition
+        .map(|[name, ..]| name)
+        .filter(|name| is_unbuilt(name));
+    if let Some(word) = unbuilt_selection
+        .map(|word| &word.keyword)
+        .or(unbuilt_condition)
+    {
+        return Ok(Command::Unavailable(format!(
+            "selection by {} in this form",
+            word.text
+        )));
+    }
     let find = |word: &Item| find_attribute(subject, &known, word);
-    let (given, others) = split_selectors(subject, others)?;
-    let matching = options.choice("MATCH", MATCHES)?.unwrap_or(Match::Generic);
     let mut named = others
         .iter()
         .map(|word| {
@@ -44,54 +90,68 @@ pub fn query(
                 .map(|found| found.name)
         })
         .collect::<Result<Vec<_>, _>>()?;
-    let (kinds, condition) = select_kinds(subject, options)?;
-    let filter = match condition {
-        Some(word) => {
-            let Some([name, operator, value]) = word.values.as_deref() else {
-                let text =
-                    "WHERE takes an attribute, an operator and a value: WHERE(CURDEPTH GT 0).";
-                return Err(SyntaxError::new(word.keyword.at, text));
-            };
-            Some(filter(find(name)?, operator, value)?)
-        }
-        None => None,
-    };
-    let pattern = if name.is_empty() {
-        Pattern::Prefix(String::new())
-    } else {
-        Pattern::new(name)
-    };
-    let view = view_of(subject);
+    if options.has("MONITOR") {
+        named.extend(MONITOR);
+    }
+    let filter = condition
+        .map(|[name, operator, value]| filter(find(name)?, operator, value))
+        .transpose()?;
     let wants_all = options.has("ALL")
         || (named.is_empty()
+            && unbuilt.is_empty()
             && !options.has("QMNAME")
             && (view != View::Definition || !name.ends_with('*')));
-    let shown = match subject {
-        Subject::QueueStatus | Subject::QmgrStatus if wants_all => Shown::Only(
-            known
+    let shown = match (subject, view) {
+        (Subject::QueueStatus | Subject::QmgrStatus, View::Status) if wants_all => {
+            let counted = known
                 .iter()
-                .filter(|attribute| matches!(attribute.role, Role::Status(_)))
-                .map(|attribute| attribute.name)
-                .collect(),
-        ),
+                .filter(|attribute| matches!(attribute.role, Role::Status(_)));
+            let monitoring = (subject == Subject::QueueStatus).then_some("MONQ");
+            Shown::Only(
+                counted
+                    .map(|attribute| attribute.name)
+                    .chain(monitoring)
+                    .collect(),
+            )
+        }
         _ if wants_all => Shown::All,
         _ => {
             named.extend(filter.as_ref().map(|filter| filter.attribute.name));
-            if subject == Subject::ChannelStatus {
-                named.push("STATUS");
-            }
+            named.extend(always_shown(subject, view));
             Shown::Only(named)
         }
     };
-    Ok(Query {
+    Ok(Command::Display(Query {
         kinds,
         view,
-        pattern,
+        pattern: Pattern::new(if name.is_empty() { "*" } else { name }),
         shown,
         filter,
         given,
-        matching,
-    })
+        matching: options.choice("MATCH", MATCHES)?.unwrap_or(Match::Generic),
+        unbuilt: unbuilt
+            .iter()
+            .map(|word| word.keyword.text.clone())
+            .collect(),
+    }))
+}
+
+fn parts_of_condition(word: &Word) -> Result<&[Item; 3], SyntaxError> {
+    let text = "WHERE takes an attribute, an operator and a value: WHERE(CURDEPTH GT 0).";
+    let parts = word
+        .values
+        .as_deref()
+        .and_then(|values| values.try_into().ok());
+    parts.ok_or_else(|| SyntaxError::new(word.keyword.at, text))
+}
+
+fn always_shown(subject: Subject, view: View) -> &'static [&'static str] {
+    match (subject, view) {
+        (Subject::ChannelStatus, _) => &["STATUS", "SUBSTATE", "CONNAME", "RQMNAME", "XMITQ"],
+        (Subject::QmgrStatus, _) => &["STATUS"],
+        (_, View::ConnectionHandles { .. }) => &["OBJNAME", "OBJTYPE"],
+        _ => &[],
+    }
 }
 
 fn find_attribute(
@@ -111,8 +171,41 @@ fn find_attribute(
     ))
 }
 
-fn view_of(subject: Subject) -> View {
-    match subject {
+/// `keywords` are those that the command shows or tests.
+fn view_of<'a>(
+    subject: Subject,
+    options: &Options,
+    mut keywords: impl Iterator<Item = &'a Item>,
+    has_condition: bool,
+) -> Result<View, SyntaxError> {
+    Ok(match subject {
+        Subject::QueueStatus if is_for_handles(options) => {
+            let types = [
+                ("ALL", OpenType::All),
+                ("INPUT", OpenType::Input),
+                ("OUTPUT", OpenType::Output),
+            ];
+            View::QueueHandles(options.choice("OPENTYPE", &types)?.unwrap_or(OpenType::All))
+        }
+        Subject::Table(Table::Connections) => {
+            let is_of_handles = |word: &Item| {
+                (has_condition && word.text == "OBJNAME")
+                    || HANDLE[1..]
+                        .iter()
+                        .any(|attribute| attribute.name == word.text)
+            };
+            let types = [
+                ("CONN", None),
+                ("HANDLE", Some(false)),
+                ("ALL", Some(true)),
+                ("*", Some(true)),
+            ];
+            let asked = options.choice("TYPE", &types)?.flatten();
+            match asked.or(keywords.any(is_of_handles).then_some(true)) {
+                Some(includes_idle) => View::ConnectionHandles { includes_idle },
+                None => View::Table(Table::Connections),
+            }
+        }
         Subject::QueueStatus
         | Subject::QmgrStatus
         | Subject::ChannelStatus
@@ -120,7 +213,13 @@ fn view_of(subject: Subject) -> View {
         | Subject::SubscriptionStatus => View::Status,
         Subject::Table(table) => View::Table(table),
         _ => View::Definition,
-    }
+    })
+}
+
+fn is_for_handles(options: &Options) -> bool {
+    options
+        .get("TYPE")
+        .is_some_and(|word| word.value().is_ok_and(|value| value.text == "HANDLE"))
 }
 
 /// For CHLAUTH and AUTHREC, a word with a value selects records. Returns those attributes, and the
@@ -167,7 +266,8 @@ fn select_kinds<'a>(
         let meant = look_up(SUBJECTS, &value.text);
         let is_meant =
             |kind: &Kind| kind.keyword() == value.text || meant == Some(Subject::Object(*kind));
-        let means_all = ["ALL", "TOPIC", "LOCAL"].contains(&value.text.as_str())
+        let means_all = ["ALL", "TOPIC", "LOCAL", "MULTICAST"].contains(&value.text.as_str())
+            || (subject == Subject::QueueStatus && value.text == "HANDLE")
             || meant == Some(Subject::AnyQueue);
         if let Some(kind) = kinds.iter().copied().find(is_meant) {
             kinds = vec![kind];

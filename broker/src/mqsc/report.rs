@@ -34,6 +34,8 @@ pub struct Report {
     pub notes: Vec<String>,
     /// What is not built, or not safe.
     pub warnings: Vec<String>,
+    /// The attributes that its one note names as having no effect.
+    pub without_effect: Vec<&'static str>,
     pub(super) rows: Vec<Row>,
 }
 
@@ -46,6 +48,7 @@ impl Report {
             location: None,
             notes,
             warnings: Vec::new(),
+            without_effect: Vec::new(),
             rows: Vec::new(),
         }
     }
@@ -74,6 +77,7 @@ impl Report {
             location: None,
             notes: Vec::new(),
             warnings: Vec::new(),
+            without_effect: Vec::new(),
             rows: Vec::new(),
         }
     }

@@ -2,27 +2,26 @@
 
 use std::net::SocketAddr;
 
-use keelmq_protocol::one_line;
-
 use crate::engine::{
-    ChannelSnapshot, ConnectionSnapshot, Inspector, PreparedSnapshot, SubscriptionSnapshot,
-    TopicSnapshot,
+    ChannelSnapshot, ChannelState, Inspector, PreparedSnapshot, SubscriptionSnapshot, TopicSnapshot,
 };
-use crate::objects::{Attributes, ChannelDef, HIDDEN, Kind, Object, Role, TPSTATUS, Value};
+use crate::objects::{
+    Attributes, ChannelDef, HIDDEN, Kind, Object, Role, StatusField, TPSTATUS, Value,
+};
 
 #[derive(Default)]
-struct RowBuilder(Attributes);
+pub struct RowBuilder(pub Attributes);
 
 impl RowBuilder {
-    fn text(&mut self, name: &'static str, text: impl Into<String>) {
+    pub fn text(&mut self, name: &'static str, text: impl Into<String>) {
         self.0.set_text(name, text);
     }
 
-    fn number(&mut self, name: &'static str, number: impl Into<u64>) {
+    pub fn number(&mut self, name: &'static str, number: impl Into<u64>) {
         self.0.set(name, Value::Number(number.into()));
     }
 
-    fn yes_or_no(&mut self, name: &'static str, is_so: bool) {
+    pub fn yes_or_no(&mut self, name: &'static str, is_so: bool) {
         self.text(name, if is_so { "YES" } else { "NO" });
     }
 }
@@ -41,6 +40,10 @@ pub fn object(
         .filter(|attribute| is_wanted(attribute.name))
     {
         let value = match (attribute.role, object.attributes.get(attribute.name)) {
+            (Role::Status(StatusField::Constant), _) => attribute.default_value(),
+            (Role::Status(StatusField::HostName), _) => {
+                Value::Text(gethostname::gethostname().to_string_lossy().into_owned())
+            }
             (Role::Status(field), _) => inspector.status_field(object, field),
             (_, Some(Value::Text(secret))) if attribute.is_secret() && !secret.is_empty() => {
                 Value::Text(HIDDEN.to_owned())
@@ -57,10 +60,15 @@ pub fn channel_status(channel: ChannelDef, status: ChannelSnapshot) -> Attribute
     let kind = channel.object.kind;
     let mut row = RowBuilder::default();
     row.text("STATUS", status.state.keyword());
+    row.text("SUBSTATE", substate(kind, &status));
+    row.yes_or_no("STOPREQ", status.state == ChannelState::Stopping);
+    row.text("MONCHL", "HIGH");
     if kind == Kind::ServerConnection {
         row.number("CURINST", status.clients);
         return row.0;
     }
+    row.0
+        .set_date_and_time(["LSTMSGDA", "LSTMSGTI"], status.last_batch_at);
     row.text("CONNAME", status.address);
     row.text("RQMNAME", status.partner);
     row.number("LSTSEQNO", status.last_number);
@@ -102,6 +110,16 @@ pub fn channel_status(channel: ChannelDef, status: ChannelSnapshot) -> Attribute
     row.0
 }
 
+fn substate(kind: Kind, status: &ChannelSnapshot) -> &'static str {
+    match status.state {
+        ChannelState::Binding => "NETCONNECT",
+        ChannelState::Running if kind.sends() && status.unconfirmed == 0 => "MQGET",
+        ChannelState::Paused if !kind.sends() => "MQPUT",
+        ChannelState::Running | ChannelState::Paused => "RECEIVE",
+        _ => "",
+    }
+}
+
 pub fn listener_status(address: Option<SocketAddr>) -> Attributes {
     let mut row = RowBuilder::default();
     row.text(
@@ -115,6 +133,7 @@ pub fn listener_status(address: Option<SocketAddr>) -> Attributes {
     if let Some(address) = address {
         row.text("IPADDR", address.ip().to_string());
         row.number("PORT", address.port());
+        row.number("PID", std::process::id());
     }
     row.0
 }
@@ -126,50 +145,6 @@ pub fn subscription_status(subscription: &Object, status: SubscriptionSnapshot) 
     row.number("CURDEPTH", status.depth);
     row.yes_or_no("ACTIVE", status.is_active);
     row.0
-}
-
-pub fn connection(status: ConnectionSnapshot) -> (String, Attributes) {
-    let peer = &status.peer;
-    let secured = peer.secured.as_deref();
-    let mut row = RowBuilder::default();
-    row.text("APPLTAG", one_line(&peer.application));
-    row.text("USERID", &*peer.user);
-    row.text("CHANNEL", status.channel);
-    row.text(
-        "CONNAME",
-        peer.address
-            .map(|address| address.to_string())
-            .unwrap_or_default(),
-    );
-    row.text(
-        "SECPROT",
-        match secured {
-            Some(secured) if secured.is_tls13 => "TLSV13",
-            Some(_) => "TLSV12",
-            None => "NONE",
-        },
-    );
-    row.text(
-        "SSLPEER",
-        secured
-            .and_then(|secured| secured.subject.as_ref())
-            .map(ToString::to_string)
-            .unwrap_or_default(),
-    );
-    row.yes_or_no(
-        "SSLRESUMED",
-        secured.is_some_and(|secured| secured.was_resumed),
-    );
-    row.text(
-        "UOWSTATE",
-        if status.has_open_unit {
-            "ACTIVE"
-        } else {
-            "NONE"
-        },
-    );
-    row.text("OBJNAME", status.open.join(","));
-    (status.id.to_string(), row.0)
 }
 
 pub fn prepared_unit(status: PreparedSnapshot) -> (String, Attributes) {

@@ -1,7 +1,7 @@
 //! The verbs and types of MQSC, and which go together.
 
 use crate::objects::{
-    Attribute, CHSTATUS, CONN, Kind, LSSTATUS, Namespace, SBSTATUS, TPSTATUS, TRANSACTION,
+    Attribute, CHSTATUS, CONN, HANDLE, Kind, LSSTATUS, Namespace, SBSTATUS, TPSTATUS, TRANSACTION,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub enum Subject {
     AnyQueue,
     Channel,
     QueueStatus,
+    QueueStatistics,
     ChannelStatus,
     ListenerStatus,
     SubscriptionStatus,
@@ -87,6 +88,8 @@ pub const SUBJECTS: &[(&str, &str, Subject)] = &[
     ("SERVICE", "SERVICE", Subject::Object(Kind::Service)),
     ("SVSTATUS", "SVSTATUS", Subject::Table(Table::Services)),
     ("AUTHINFO", "AUTHINFO", Subject::Object(Kind::AuthInfo)),
+    ("COMMINFO", "COMMINFO", Subject::Object(Kind::CommInfo)),
+    ("QSTATS", "QSTATS", Subject::QueueStatistics),
     ("USER", "USER", Subject::Object(Kind::User)),
     ("CHLAUTH", "CHLAUTH", Subject::Table(Table::Rules)),
     ("AUTHREC", "AUTHREC", Subject::Table(Table::Authorities)),
@@ -96,12 +99,21 @@ pub const SUBJECTS: &[(&str, &str, Subject)] = &[
     ("TRANSACTION", "TRN", Subject::Table(Table::Transactions)),
 ];
 
-pub const UNAVAILABLE_VERBS: &str = "SUSPEND RESUME PURGE";
-pub const UNAVAILABLE_SUBJECTS: &str = "PUBSUB CLUSQMGR CLUSTER QCLUSTER TCLUSTER COMMINFO POLICY ENTAUTH AUTHSERV APSTATUS LOG CMDSERV CHINIT";
+pub const UNAVAILABLE_VERBS: &str = "SUSPEND RESUME PURGE MOVE ARCHIVE BACKUP RECOVER RVERIFY";
+pub const UNAVAILABLE_SUBJECTS: &str = "PUBSUB CLUSQMGR CLUSTER QCLUSTER TCLUSTER POLICY ENTAUTH AUTHSERV APSTATUS LOG CMDSERV CHINIT \
+    ARCHIVE BUFFPOOL CFSTATUS CFSTRUCT GROUP INDOUBT MAXSMSGS PSID SMDS SMDSCONN STGCLASS SYSTEM THREAD TPIPE TRACE USAGE";
+/// IBM MQ also has these pairs of a verb and a type that keelmq knows.
+pub const UNAVAILABLE_PAIRS: &[(Verb, Subject)] = &[
+    (Verb::Alter, Subject::Security),
+    (Verb::Display, Subject::Security),
+    (Verb::Reset, Subject::Object(Kind::QueueManager)),
+    (Verb::Start, Subject::Object(Kind::QueueManager)),
+    (Verb::Stop, Subject::Object(Kind::QueueManager)),
+];
 /// The options that take a value.
 pub const OPTIONS_WITH_VALUES: &[&str] = &[
     "LIKE", "WHERE", "TYPE", "CHLTYPE", "MODE", "STATUS", "SEQNUM", "ACTION", "CLTRTYPE", "SCOPE",
-    "IGNSTATE", "MATCH", "CHLTABLE", "OBJECT", "NAME", "AUTHREC", "INCLINT",
+    "IGNSTATE", "MATCH", "CHLTABLE", "OBJECT", "NAME", "AUTHREC", "INCLINT", "OPENTYPE", "CLRTYPE",
 ];
 
 pub fn look_up<T: Copy>(table: &[(&str, &str, T)], word: &str) -> Option<T> {
@@ -119,6 +131,7 @@ impl Verb {
     pub fn takes(self, subject: Subject) -> bool {
         match (self, subject) {
             (_, Subject::TopicString) => self == Self::Clear,
+            (_, Subject::QueueStatistics) => self == Self::Reset,
             (Self::Refresh, _) => matches!(
                 subject,
                 Subject::Security | Subject::Object(Kind::QueueManager)
@@ -157,15 +170,18 @@ impl Verb {
             }
             (Self::Stop, Subject::Channel) => &["MODE", "STATUS", "IGNSTATE"],
             (Self::Start | Self::Stop, _) => &["IGNSTATE"],
-            (Self::Clear, Subject::TopicString) => &["CLTRTYPE", "SCOPE"],
-            (Self::Reset, _) => &["SEQNUM"],
+            (Self::Clear, Subject::TopicString) => &["CLTRTYPE", "CLRTYPE", "SCOPE"],
+            (Self::Reset, Subject::Channel) => &["SEQNUM"],
             (Self::Resolve, _) => &["ACTION"],
             (Self::Display, Subject::Object(Kind::QueueManager) | Subject::QmgrStatus) => {
                 &["ALL", "QMNAME"]
             }
             (Self::Display, Subject::Channel) => &["ALL", "WHERE", "TYPE", "CHLTYPE"],
             (Self::Display, Subject::ChannelStatus) => {
-                &["ALL", "WHERE", "CHLTYPE", "CURRENT", "SAVED"]
+                &["ALL", "WHERE", "CHLTYPE", "CURRENT", "SAVED", "MONITOR"]
+            }
+            (Self::Display, Subject::QueueStatus) => {
+                &["ALL", "WHERE", "TYPE", "MONITOR", "OPENTYPE"]
             }
             (Self::Display, _) => &["ALL", "WHERE", "TYPE"],
             _ => &[],
@@ -184,7 +200,7 @@ impl Subject {
                 .collect(),
             Self::ChannelStatus => Namespace::Channel.kinds(),
             Self::QmgrStatus => vec![Kind::QueueManager],
-            Self::QueueStatus => vec![Kind::LocalQueue],
+            Self::QueueStatus | Self::QueueStatistics => vec![Kind::LocalQueue],
             Self::ListenerStatus => vec![Kind::Listener],
             Self::SubscriptionStatus => vec![Kind::Subscription],
             Self::Table(_) | Self::TopicString | Self::Security => Vec::new(),
@@ -198,7 +214,7 @@ impl Subject {
             Self::SubscriptionStatus => SBSTATUS.iter().collect(),
             Self::Table(Table::Rules) => Kind::Rule.attributes().iter().collect(),
             Self::Table(Table::Authorities) => Kind::Authority.attributes().iter().collect(),
-            Self::Table(Table::Connections) => CONN.iter().collect(),
+            Self::Table(Table::Connections) => CONN.iter().chain(HANDLE).collect(),
             Self::Table(Table::Topics) => TPSTATUS.iter().collect(),
             Self::Table(Table::Transactions) => TRANSACTION.iter().collect(),
             _ => self

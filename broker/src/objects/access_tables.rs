@@ -91,7 +91,24 @@ pub const CONN: &[Attribute] = &[
     Attribute::shown("SSLPEER", Text(4096), "Its certificate's subject."),
     Attribute::shown("SSLRESUMED", YES_NO, "Whether it resumed an earlier TLS session."),
     Attribute::shown("UOWSTATE", Choice(&["NONE", "ACTIVE"]), "Whether it has a unit of work open."),
-    Attribute::shown("OBJNAME", Text(1 << 20), "What it has open."),
+    Attribute::shown("PID", Number(0, MANY), "Its process, if it came through the socket. Otherwise it is 0."),
+    Attribute::shown("APPLTYPE", Text(8), "Always USER."),
+    Attribute::shown("CLIENTID", Text(256), "The container id of an AMQP client."),
+    Attribute::shown("OBJNAME", Text(1 << 20), "What it has open. In the row of a handle, it is the local queue that the name resolves to."),
+];
+
+#[rustfmt::skip]
+pub const HANDLE: &[Attribute] = &[
+    Attribute::shown("CONN", Text(16), "Its connection, which STOP CONN ends."),
+    Attribute::shown("OPENNAME", Text(1 << 20), "The name that the program opened, which may be an alias or a remote queue."),
+    Attribute::shown("OBJTYPE", Choice(&["QUEUE", "TOPIC"]), "What it has open."),
+    Attribute::shown("TOPICSTR", Text(1 << 20), "The topic that it publishes on, or its subscription's filter."),
+    Attribute::shown("SUBNAME", Text(256), "Its subscription."),
+    Attribute::shown("INPUT", Choice(&["SHARED", "EXCL", "NO"]), "Whether it has asked for a message, and whether others may too."),
+    Attribute::shown("OUTPUT", YES_NO, "Whether it is a producer, or has put."),
+    Attribute::shown("BROWSE", YES_NO, "Whether it has browsed."),
+    Attribute::shown("HSTATE", Choice(&["ACTIVE", "INACTIVE"]), "ACTIVE while it has a consumer, or a get that waits."),
+    Attribute::shown("OPENOPTS", List(&Text(32)), "INPUT, OUTPUT and BROWSE as IBM's open options."),
 ];
 
 /// IBM's names for ciphers, the retired ones too, since old scripts have them.

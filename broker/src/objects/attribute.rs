@@ -159,6 +159,36 @@ pub enum StatusField {
     Sessions,
     Names,
     Version,
+    Unstreamed,
+    RecentWaits,
+    LastPut(Calendar),
+    LastGet(Calendar),
+    Started(Calendar),
+    QmgrId,
+    HostName,
+    /// It is always the attribute's default.
+    Constant,
+}
+
+/// One half of a point in time, which MQSC shows as two attributes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Calendar {
+    Date,
+    Time,
+}
+
+impl Calendar {
+    /// In UTC, as IBM MQ writes it. It is blank for what has not happened.
+    pub fn show(self, wall: Option<u64>) -> String {
+        let time =
+            wall.and_then(|wall| jiff::Timestamp::from_microsecond(wall.try_into().ok()?).ok());
+        let format = match self {
+            Self::Date => "%Y-%m-%d",
+            Self::Time => "%H.%M.%S",
+        };
+        time.map(|time| time.strftime(format).to_string())
+            .unwrap_or_default()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -206,6 +236,23 @@ impl Attribute {
 
     pub(super) const fn count(name: &'static str, status: StatusField, help: &'static str) -> Self {
         Self::new(name, Type::Number(0, u64::MAX), "0", help).role(Role::Status(status))
+    }
+
+    pub(super) const fn status_text(
+        name: &'static str,
+        status: StatusField,
+        help: &'static str,
+    ) -> Self {
+        Self::new(name, Type::Text(4096), "", help).role(Role::Status(status))
+    }
+
+    pub(super) const fn constant(
+        name: &'static str,
+        values: Type,
+        value: &'static str,
+        help: &'static str,
+    ) -> Self {
+        Self::new(name, values, value, help).role(Role::Status(StatusField::Constant))
     }
 
     pub(super) const fn role(mut self, role: Role) -> Self {

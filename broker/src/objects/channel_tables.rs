@@ -10,7 +10,6 @@ use super::{Attribute, Role, Type};
 mod shared {
     use super::*;
 
-    pub const TRPTYPE: Attribute = row("TRPTYPE", Choice(&["TCP"]), "TCP", "The transport.");
     pub const MAXMSGL: Attribute = row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body, or 0 for the queue manager's. The ends use the lower. Past it, 2218.");
     pub const BATCHSZ: Attribute = row("BATCHSZ", Number(1, 9999), "50", "The most messages in one commit. The ends use the lower, and MAXUMSGS caps it.");
     pub const HBINT: Attribute = row("HBINT", Number(0, 999_999), "300", "Seconds between heartbeats. 0 and any value above 8 mean 8, and the ends use the higher. Two silent intervals end the connection.");
@@ -30,7 +29,7 @@ use shared::*;
 /// SDR and SVR.
 #[rustfmt::skip]
 pub const SENDING: &[Attribute] = &[
-    DESCR, TRPTYPE, CONNAME, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, SHORTRTY, SHORTTMR, LONGRTY, LONGTMR,
+    DESCR, CONNAME, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, SHORTRTY, SHORTTMR, LONGRTY, LONGTMR,
     row("XMITQ", QueueName, "", "The transmission queue that it empties."),
     row("CONVERT", YES_NO, "NO", "A body is never converted.").role(Role::NoEffect),
     row("BATCHINT", Number(0, MANY), "0", "Milliseconds for which a batch stays open for more messages."),
@@ -39,16 +38,16 @@ pub const SENDING: &[Attribute] = &[
 ];
 
 #[rustfmt::skip]
-pub const RCVR: &[Attribute] = &[DESCR, TRPTYPE, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, MRRTY, MRTMR];
+pub const RCVR: &[Attribute] = &[DESCR, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, MRRTY, MRTMR];
 
 #[rustfmt::skip]
 pub const RQSTR: &[Attribute] = &[
-    DESCR, TRPTYPE, CONNAME, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, MRRTY, MRTMR, SHORTRTY, SHORTTMR, LONGRTY, LONGTMR,
+    DESCR, CONNAME, MAXMSGL, BATCHSZ, HBINT, NPMSPEED, USEDLQ, SEQWRAP, MRRTY, MRTMR, SHORTRTY, SHORTTMR, LONGRTY, LONGTMR,
 ];
 
 #[rustfmt::skip]
 pub const SVRCONN: &[Attribute] = &[
-    DESCR, TRPTYPE,
+    DESCR,
     row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body that its clients put or get, or 0 for the queue manager's. Past it, 2010."),
     row("SHARECNV", Number(0, MANY), "10", "The clones of one client share its connection without limit.").role(Role::NoEffect),
     row("MAXINSTC", Number(0, MANY), "999999999", "The most from one address."),
@@ -58,7 +57,7 @@ pub const SVRCONN: &[Attribute] = &[
 
 #[rustfmt::skip]
 pub const LISTENER: &[Attribute] = &[
-    DESCR, TRPTYPE,
+    DESCR,
     row("PORT", Number(0, 65535), "1414", "The port. 0 takes a free one, which DISPLAY LSSTATUS shows."),
     row("IPADDR", Text(255), "", "The address or host name. Blank is every IPv4 address of the machine."),
     row("BACKLOG", Number(0, MANY), "0", "Up to 4,096 calls always wait to be accepted.").role(Role::NoEffect),
@@ -74,6 +73,11 @@ const fn shown(name: &'static str, values: Type, help: &'static str) -> Attribut
 #[rustfmt::skip]
 pub const CHSTATUS: &[Attribute] = &[
     shown("STATUS", Choice(&["INACTIVE", "BINDING", "RUNNING", "PAUSED", "RETRYING", "STOPPING", "STOPPED"]), "See [Channels](channels.md#states)."),
+    shown("SUBSTATE", Text(16), "What it waits for: NETCONNECT a connection, MQGET a message to send, RECEIVE the other end, MQPUT a queue that takes a message. Otherwise it is blank."),
+    shown("STOPREQ", YES_NO, "Whether it has been told to stop, and has not yet."),
+    shown("LSTMSGDA", Text(10), "The day of its last batch since the broker started, in UTC."),
+    shown("LSTMSGTI", Text(8), "The time of that."),
+    shown("MONCHL", Text(8), "Always HIGH, since every channel is measured."),
     shown("CONNAME", Text(264), "The other end's address."),
     shown("RQMNAME", Name, "The other end's queue manager."),
     shown("XMITQ", QueueName, "A sender's transmission queue."),
@@ -104,5 +108,6 @@ pub const CHSTATUS: &[Attribute] = &[
 pub const LSSTATUS: &[Attribute] = &[
     shown("STATUS", Choice(&["RUNNING", "STOPPED"]), "Whether it listens."),
     shown("IPADDR", Text(255), "The address that it listens on."),
+    shown("PID", COUNT, "The broker's process, while it listens."),
     shown("PORT", COUNT, "The port that it listens on."),
 ];

@@ -1,6 +1,7 @@
 //! Each object's attributes as typed fields. They are parsed once, when the object is defined.
 
 mod channel;
+mod expiry_cap;
 mod fields;
 mod queue;
 mod security;
@@ -9,8 +10,9 @@ mod topic;
 use std::time::Duration;
 
 pub use channel::{ChannelConfig, ListenerConfig};
+pub use expiry_cap::is_only_expiry_cap;
 use fields::Fields;
-pub use queue::{AliasConfig, QueueConfig, RemoteConfig, TriggerConfig, TriggerType};
+pub use queue::{AliasConfig, QueueConfig, RemoteConfig, StreamConfig, TriggerConfig, TriggerType};
 pub use security::{
     AuthInfoConfig, AuthorityConfig, PasswordCheck, RuleConfig, RuleMatch, UserConfig, UserSource,
 };
@@ -74,6 +76,8 @@ pub struct Policy {
     pub allows_get: bool,
     pub default_priority: u8,
     pub default_persistent: bool,
+    /// Of a queue. A topic inherits its own.
+    pub expiry_cap: Option<Duration>,
     /// A temporary queue, or a subscription that is not durable. Such an object is never logged.
     pub is_temporary: bool,
     /// A setting that is not built, and without which the object must not work.
@@ -88,6 +92,9 @@ impl Policy {
             allows_get: !fields.is("GET", "DISABLED"),
             default_priority: fields.number("DEFPRTY") as u8,
             default_persistent: fields.is("DEFPSIST", "YES"),
+            expiry_cap: expiry_cap::parse(attributes)
+                .flatten()
+                .filter(|_| kind.namespace() == Namespace::Queue),
             is_temporary: (kind == Kind::LocalQueue && fields.is("DEFTYPE", "TEMPDYN"))
                 || fields.is("DURABLE", "NO"),
             blocked_by: attributes.changed(kind, Role::Blocking).next(),

@@ -26,6 +26,7 @@ pub enum Namespace {
     User,
     Rule,
     Authority,
+    CommInfo,
 }
 
 impl Namespace {
@@ -80,6 +81,11 @@ impl Namespace {
                 Some("AUTHINFO"),
                 ["AMQ8563I", "AMQ8567I", "AMQ8564I", "AMQ8566I"],
             ),
+            Self::CommInfo => (
+                "communication information",
+                Some("COMMINFO"),
+                ["AMQ8858I", "AMQ8859I", "AMQ8860I", "AMQ8861I"],
+            ),
             Self::User => ("user", None, [""; 4]),
             Self::Rule => ("channel rule", None, ["", "AMQ8877I", "", "AMQ8878I"]),
             Self::Authority => (
@@ -131,31 +137,32 @@ macro_rules! kinds {
 }
 
 kinds! {
-    QueueManager "QMGR" QueueManager "", tables::QMGR, tables::METRICS, tables::QMGR_METRICS, access::OF_QMGR, stored::QMGR;
-    LocalQueue "QLOCAL" Queue "SYSTEM.DEFAULT.LOCAL.QUEUE", tables::QLOCAL, tables::METRICS, stored::QUEUE, stored::ANY_QUEUE;
-    AliasQueue "QALIAS" Queue "SYSTEM.DEFAULT.ALIAS.QUEUE", tables::QALIAS, stored::ANY_QUEUE;
-    ModelQueue "QMODEL" Queue DEFAULT_MODEL, tables::QMODEL, stored::QUEUE, stored::ANY_QUEUE;
-    RemoteQueue "QREMOTE" Queue "SYSTEM.DEFAULT.REMOTE.QUEUE", tables::QREMOTE, stored::ANY_QUEUE;
-    Sender "SDR" Channel "SYSTEM.DEF.SENDER", channels::SENDING, access::OF_CHANNELS, stored::CHANNEL;
-    Server "SVR" Channel "SYSTEM.DEF.SERVER", channels::SENDING, access::OF_CHANNELS, stored::CHANNEL;
-    Receiver "RCVR" Channel "SYSTEM.DEF.RECEIVER", channels::RCVR, access::OF_CHANNELS, stored::CHANNEL;
-    Requester "RQSTR" Channel "SYSTEM.DEF.REQUESTER", channels::RQSTR, access::OF_CHANNELS, stored::CHANNEL;
-    ServerConnection "SVRCONN" Channel "SYSTEM.DEF.SVRCONN", channels::SVRCONN, access::OF_CHANNELS, stored::CHANNEL, stored::SVRCONN;
-    Listener "LISTENER" Listener "SYSTEM.DEFAULT.LISTENER.TCP", channels::LISTENER;
-    Process "PROCESS" Process "SYSTEM.DEFAULT.PROCESS", topics::PROCESS, stored::PROCESS;
-    Topic "TOPIC" Topic "SYSTEM.DEFAULT.TOPIC", topics::TOPIC, stored::TOPIC;
-    Subscription "SUB" Subscription "SYSTEM.DEFAULT.SUB", topics::SUBSCRIPTION, stored::SUBSCRIPTION;
-    ClientConnection "CLNTCONN" ClientChannel "SYSTEM.DEF.CLNTCONN", stored::OTHER_CHANNEL, stored::CHANNEL;
-    ClusterSender "CLUSSDR" Channel "SYSTEM.DEF.CLUSSDR", stored::OTHER_CHANNEL, stored::CHANNEL;
-    ClusterReceiver "CLUSRCVR" Channel "SYSTEM.DEF.CLUSRCVR", stored::OTHER_CHANNEL, stored::CHANNEL;
-    Amqp "AMQP" Channel "SYSTEM.DEF.AMQP", stored::OTHER_CHANNEL, stored::CHANNEL;
-    Mqtt "MQTT" Channel "SYSTEM.DEF.MQTT", stored::OTHER_CHANNEL, stored::CHANNEL;
-    Namelist "NAMELIST" Namelist "SYSTEM.DEFAULT.NAMELIST", stored::NAMELIST;
-    Service "SERVICE" Service "SYSTEM.DEFAULT.SERVICE", stored::SERVICE;
-    AuthInfo "AUTHINFO" AuthInfo "SYSTEM.DEFAULT.AUTHINFO.IDPWOS", access::AUTHINFO, stored::AUTHINFO;
-    User "USER" User "", access::USER;
+    QueueManager "QMGR" QueueManager "", tables::QMGR, tables::METRICS, tables::QMGR_METRICS, access::OF_QMGR, stored::QMGR, tables::DATES;
+    LocalQueue "QLOCAL" Queue "SYSTEM.DEFAULT.LOCAL.QUEUE", tables::QLOCAL, tables::METRICS, stored::QUEUE, stored::ANY_QUEUE, tables::DATES;
+    AliasQueue "QALIAS" Queue "SYSTEM.DEFAULT.ALIAS.QUEUE", tables::QALIAS, stored::ANY_QUEUE, tables::DATES;
+    ModelQueue "QMODEL" Queue DEFAULT_MODEL, tables::QMODEL, stored::QUEUE, stored::ANY_QUEUE, tables::DATES;
+    RemoteQueue "QREMOTE" Queue "SYSTEM.DEFAULT.REMOTE.QUEUE", tables::QREMOTE, stored::ANY_QUEUE, tables::DATES;
+    Sender "SDR" Channel "SYSTEM.DEF.SENDER", channels::SENDING, access::OF_CHANNELS, stored::CHANNEL, stored::TRANSPORT, tables::DATES;
+    Server "SVR" Channel "SYSTEM.DEF.SERVER", channels::SENDING, access::OF_CHANNELS, stored::CHANNEL, stored::TRANSPORT, tables::DATES;
+    Receiver "RCVR" Channel "SYSTEM.DEF.RECEIVER", channels::RCVR, access::OF_CHANNELS, stored::CHANNEL, stored::TRANSPORT, tables::DATES;
+    Requester "RQSTR" Channel "SYSTEM.DEF.REQUESTER", channels::RQSTR, access::OF_CHANNELS, stored::CHANNEL, stored::TRANSPORT, tables::DATES;
+    ServerConnection "SVRCONN" Channel "SYSTEM.DEF.SVRCONN", channels::SVRCONN, access::OF_CHANNELS, stored::CHANNEL, stored::SVRCONN, stored::TRANSPORT, tables::DATES;
+    Listener "LISTENER" Listener "SYSTEM.DEFAULT.LISTENER.TCP", channels::LISTENER, stored::TRANSPORT, stored::LISTENER, tables::DATES;
+    Process "PROCESS" Process "SYSTEM.DEFAULT.PROCESS", topics::PROCESS, stored::PROCESS, tables::DATES;
+    Topic "TOPIC" Topic "SYSTEM.DEFAULT.TOPIC", topics::TOPIC, stored::TOPIC, tables::DATES;
+    Subscription "SUB" Subscription "SYSTEM.DEFAULT.SUB", topics::SUBSCRIPTION, stored::SUBSCRIPTION, tables::DATES;
+    ClientConnection "CLNTCONN" ClientChannel "SYSTEM.DEF.CLNTCONN", stored::OTHER_CHANNEL, stored::CHANNEL, tables::DATES;
+    ClusterSender "CLUSSDR" Channel "SYSTEM.DEF.CLUSSDR", stored::OTHER_CHANNEL, stored::CHANNEL, tables::DATES;
+    ClusterReceiver "CLUSRCVR" Channel "SYSTEM.DEF.CLUSRCVR", stored::OTHER_CHANNEL, stored::CHANNEL, tables::DATES;
+    Amqp "AMQP" Channel "SYSTEM.DEF.AMQP", stored::OTHER_CHANNEL, stored::CHANNEL, tables::DATES;
+    Mqtt "MQTT" Channel "SYSTEM.DEF.MQTT", stored::OTHER_CHANNEL, stored::CHANNEL, tables::DATES;
+    Namelist "NAMELIST" Namelist "SYSTEM.DEFAULT.NAMELIST", stored::NAMELIST, tables::DATES;
+    Service "SERVICE" Service "SYSTEM.DEFAULT.SERVICE", stored::SERVICE, tables::DATES;
+    AuthInfo "AUTHINFO" AuthInfo "SYSTEM.DEFAULT.AUTHINFO.IDPWOS", access::AUTHINFO, stored::AUTHINFO, tables::DATES;
+    User "USER" User "", access::USER, tables::DATES;
     Rule "CHLAUTH" Rule "", access::CHLAUTH, stored::CHLAUTH;
     Authority "AUTHREC" Authority "", access::AUTHREC;
+    CommInfo "COMMINFO" CommInfo "SYSTEM.DEFAULT.COMMINFO.MULTICAST", stored::COMMINFO, tables::DATES;
 }
 
 impl Kind {
@@ -199,7 +206,9 @@ impl Kind {
             Self::ClusterSender | Self::ClusterReceiver => {
                 Some("There are no clusters. Join queue managers with SDR and RCVR channels.")
             }
-            Self::Amqp | Self::Mqtt => Some("keelmq speaks neither AMQP nor MQTT."),
+            Self::Amqp => Some("AMQP clients use any listener, and a SVRCONN channel."),
+            Self::Mqtt => Some("keelmq does not speak MQTT."),
+            Self::CommInfo => Some("There is no multicast."),
             Self::Service => Some("The broker starts no program. Run a service under systemd."),
             _ => None,
         }

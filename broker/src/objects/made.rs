@@ -69,13 +69,28 @@ impl Object {
         self.changed(|attributes| attributes.set("TRIGGER", Value::Flag(false)))
     }
 
+    /// With the time of this change, and of its creation if it is new.
+    pub fn dated(&self, wall: u64, is_new: bool) -> Attributes {
+        let mut attributes = self.attributes.clone();
+        if self.kind.attribute("ALTDATE").is_some() {
+            attributes.set_date_and_time(["ALTDATE", "ALTTIME"], Some(wall));
+            if is_new {
+                attributes.set_date_and_time(["CRDATE", "CRTIME"], Some(wall));
+            }
+        }
+        attributes
+    }
+
     pub fn with_rights_enforced(&self) -> Self {
         self.changed(|attributes| attributes.set_text("AUTHRECS", "ENFORCED"))
     }
 
     /// Of a topic: the first attribute that it leaves to its parent.
     pub fn first_inherited(&self) -> Option<&'static str> {
-        self.attributes.names().find(|name| self.inherits(name))
+        // A CAPEXPRY that nobody sets is no limit.
+        self.attributes
+            .names()
+            .find(|name| *name != "CAPEXPRY" && self.inherits(name))
     }
 
     pub fn inherits(&self, name: &str) -> bool {

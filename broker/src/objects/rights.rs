@@ -47,6 +47,8 @@ impl Rights {
         .union(Self::CRT)
         .union(Self::SYSTEM)
         .complement();
+    /// What a user gets without an authority record. Nobody may pass for another user without one.
+    pub const WITHOUT_RECORDS: Self = Self::MESSAGING.difference(Self::SETALL);
 
     /// As in IBM MQ, ALL leaves out CRT.
     pub(super) fn parse<'a>(names: impl Iterator<Item = &'a str>) -> Self {

@@ -89,15 +89,13 @@ pub const QUEUE: &[Attribute] = &[
     choice("INDXTYPE", &["NONE", "MSGID", "CORRELID", "GROUPID", "MSGTOKEN"]),
     choice("MONQ", &["QMGR", "OFF", "LOW", "MEDIUM", "HIGH"]), choice("QSVCIEV", &["NONE", "HIGH", "OK"]),
     number("QSVCINT", "999999999"), number("RETINTVL", "999999999"), choice("STATQ", &["QMGR", "OFF", "ON"]), text("STGCLASS"),
-    choice("STRMQOS", &["BESTEF", "MUSTDUP"]), choice("CLWLUSEQ", &["QMGR", "LOCAL", "ANY"]),
+    choice("CLWLUSEQ", &["QMGR", "LOCAL", "ANY"]),
     choice("NPMCLASS", &["NORMAL", "HIGH"]).warns("A non-persistent message never survives a restart."),
-    text("STREAMQ").blocks("No second copy is made, so puts are refused. Subscribe both queues to a topic."),
-    word("CAPEXPRY", "NOLIMIT").blocks("No expiry is imposed, so puts are refused. Give each message its own."),
 ];
 
 #[rustfmt::skip]
 pub const ANY_QUEUE: &[Attribute] = &[
-    number("CLWLPRTY", "0"), number("CLWLRANK", "0"), text("CUSTOM"), choice("DEFBIND", &["OPEN", "NOTFIXED", "GROUP"]),
+    number("CLWLPRTY", "0"), number("CLWLRANK", "0"), choice("DEFBIND", &["OPEN", "NOTFIXED", "GROUP"]),
     choice("DEFPRESP", &["SYNC", "ASYNC"]), choice("DEFREADA", &["NO", "YES", "DISABLED"]),
     choice("OTELPCTL", &["QMGR", "MANUAL", "AUTO"]), choice("OTELTRAC", &["QMGR", "OFF", "ON"]),
     choice("PROPCTL", &["COMPAT", "ALL", "FORCE", "NONE", "V6COMPAT"]),
@@ -143,12 +141,11 @@ pub const OTHER_CHANNEL: &[Attribute] = &[
 
 #[rustfmt::skip]
 pub const TOPIC: &[Attribute] = &[
-    choice("CLROUTE", &["DIRECT", "TOPICHOST"]), text("COMMINFO"), text("CUSTOM"),
+    choice("CLROUTE", &["DIRECT", "TOPICHOST"]), text("COMMINFO"),
     choice("DEFPRESP", &["ASPARENT", "SYNC", "ASYNC"]), choice("PROXYSUB", &["FIRSTUSE", "FORCE"]),
     choice("PUBSCOPE", &["ASPARENT", "QMGR", "ALL"]), choice("QSGDISP", &["QMGR", "COPY", "GROUP"]),
     choice("SUBSCOPE", &["ASPARENT", "QMGR", "ALL"]), choice("TYPE", &["LOCAL"]), text("CLUSTER").warns(NO_CLUSTERS),
     choice("MCAST", &["ASPARENT", "DISABLED", "ENABLED", "ONLY"]),
-    word("CAPEXPRY", "ASPARENT").warns("No expiry is imposed."),
 ];
 
 #[rustfmt::skip]
@@ -172,6 +169,26 @@ pub const AUTHINFO: &[Attribute] = &[
     text("BASEDNU"), text("CLASSGRP"), text("CLASSUSR"), text("CONNAME"), text("FINDGRP"), text("GRPFIELD"), secret("LDAPPWD"),
     text("LDAPUSER"), choice("NESTGRP", &["NO", "YES"]), text("OCSPURL"), choice("SECCOMM", &["NO", "YES", "ANON"]),
     text("SHORTUSR"), text("USRFIELD"),
+];
+
+#[rustfmt::skip]
+pub const TRANSPORT: &[Attribute] = &[
+    choice("TRPTYPE", &["TCP", "LU62", "NETBIOS", "SPX"]).blocks("TCP is the only transport, so with another it does not run."),
+];
+
+/// What only the other transports need.
+#[rustfmt::skip]
+pub const LISTENER: &[Attribute] = &[
+    number("ADAPTER", "0"), number("COMMANDS", "0"), text("LOCLNAME"), number("NTBNAMES", "0"), number("SESSIONS", "0"),
+    number("SOCKET", "0"), text("TPNAME"),
+];
+
+#[rustfmt::skip]
+pub const COMMINFO: &[Attribute] = &[
+    text("DESCR"), choice("TYPE", &["MULTICAST"]), choice("BRIDGE", &["DISABLED", "ENABLED"]), word("CCSID", "ASPUB"),
+    choice("COMMEV", &["DISABLED", "ENABLED", "EXCEPTION"]), word("ENCODING", "ASPUB"), text("GRPADDR"), number("MCHBINT", "2000"),
+    choice("MCPROP", &["ALL", "REPLY", "USER", "NONE", "COMPAT"]), number("MONINT", "60"), number("MSGHIST", "100"),
+    choice("NSUBHIST", &["NONE", "ALL"]), number("PORT", "1414"),
 ];
 
 #[rustfmt::skip]

@@ -2,8 +2,8 @@
 
 use keelmq_protocol::limits::MAX_BODY;
 
-use super::Type::{Choice, Flag, Megabytes, Name, Number, QueueName, Size, Text, Time};
-use super::{Attribute, Metric, Role, Segment, StatusField, Type};
+use super::Type::{Choice, Flag, Megabytes, Name, Number, NumberOr, QueueName, Size, Text, Time};
+use super::{Attribute, Calendar, Metric, Role, Segment, StatusField, Type};
 
 pub(super) const MANY: u64 = 999_999_999;
 pub(super) const WEEK: u64 = 7 * 24 * 3_600_000;
@@ -39,6 +39,42 @@ pub const QMGR: &[Attribute] = &[
     Attribute::count("CONNS", StatusField::Connections, "The clients that are connected."),
     Attribute::count("SESSIONS", StatusField::Sessions, "The sessions of clients that reconnect, with those that have no connection now."),
     row("VERSION", Text(32), "", "The version of keelmq.").role(Role::Status(StatusField::Version)),
+    Attribute::status_text("QMID", StatusField::QmgrId, "Its name and the time at which it was made. A folder without that time gives its own id."),
+    Attribute::constant("PLATFORM", Text(8), "UNIX", "Always UNIX."),
+    Attribute::constant("CMDLEVEL", Number(0, MANY), "942", "The level of IBM's MQSC whose keywords keelmq knows, which is 942."),
+    Attribute::constant("MAXPRTY", Number(0, 9), "9", "The highest priority, which is 9."),
+    Attribute::constant("COMMANDQ", Text(48), super::COMMAND_QUEUE, "The queue that takes commands."),
+    Attribute::constant("SYNCPT", Text(16), "AVAILABLE", "Always AVAILABLE."),
+    Attribute::constant("STATUS", Text(16), "RUNNING", "RUNNING, since only a running queue manager answers."),
+    Attribute::constant("CHINIT", Text(16), "RUNNING", "RUNNING, since the broker starts channels itself."),
+    Attribute::constant("CMDSERV", Text(16), "RUNNING", "RUNNING, since the broker serves the command queue itself."),
+    Attribute::constant("STANDBY", Text(16), "PERMIT", "PERMIT, since a standby needs no permission."),
+    Attribute::status_text("STARTDA", StatusField::Started(Calendar::Date), "The day on which it started, or on which its leader took over."),
+    Attribute::status_text("STARTTI", StatusField::Started(Calendar::Time), "The time of that."),
+    Attribute::status_text("HOSTNAME", StatusField::HostName, "The name of its host."),
+];
+
+#[rustfmt::skip]
+pub const DATES: &[Attribute] = &[
+    Attribute::shown("CRDATE", Text(10), "The day on which it was defined, in UTC. It is blank if the first release defined it."),
+    Attribute::shown("CRTIME", Text(8), "The time of that."),
+    Attribute::shown("ALTDATE", Text(10), "The day of its last change."),
+    Attribute::shown("ALTTIME", Text(8), "The time of that."),
+];
+
+pub(super) const CUSTOM: Attribute = row(
+    "CUSTOM",
+    Text(2999),
+    "",
+    "CAPEXPRY(n) in it comes before the attribute CAPEXPRY. Anything else in it has no effect.",
+);
+
+#[rustfmt::skip]
+pub const QSTATS: &[Attribute] = &[
+    Attribute::shown("RESETINT", Number(0, u64::MAX), "The seconds since the last reset, or since the broker started."),
+    Attribute::shown("HIQDEPTH", Number(0, u64::MAX), "The greatest depth in that time."),
+    Attribute::shown("MSGSIN", Number(0, u64::MAX), "The messages that came."),
+    Attribute::shown("MSGSOUT", Number(0, u64::MAX), "The messages that left."),
 ];
 
 #[rustfmt::skip]
@@ -83,6 +119,9 @@ mod queue {
     pub const QDPHIEV: Attribute = row("QDPHIEV", SWITCH, "ENABLED", "Whether becoming high is an event.");
     pub const QDPLOEV: Attribute = row("QDPLOEV", SWITCH, "ENABLED", "Whether becoming low again is an event.");
     pub const QDPMAXEV: Attribute = row("QDPMAXEV", SWITCH, "ENABLED", "Whether the first put that finds it full is an event.");
+    pub const CAPEXPRY: Attribute = row("CAPEXPRY", NumberOr(&["NOLIMIT"], 1, MANY), "NOLIMIT", "The longest life of a new message, in tenths of a second. The lowest on its route applies.");
+    pub const STREAMQ: Attribute = row("STREAMQ", QueueName, "", "The local, alias or remote queue that gets a copy of each message that a client or a channel puts here.");
+    pub const STRMQOS: Attribute = row("STRMQOS", Choice(&["BESTEF", "MUSTDUP"]), "BESTEF", "If STREAMQ cannot take the copy, MUSTDUP refuses the put, and BESTEF goes on without the copy.");
     pub const USAGE: Attribute = row("USAGE", Choice(&["NORMAL", "XMITQ"]), "NORMAL", "XMITQ holds messages for a channel. Only an empty queue can change.");
 }
 use queue::*;
@@ -92,7 +131,7 @@ pub const QLOCAL: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
     BOTHRESH, BOQNAME, RETRYMIN, RETRYMAX, RETRYLIM, LEASE, MAXRATE, MAXWAIT, SHEDPRTY, KEYFAIL, EXCLUSIVE,
     TRIGGER, TRIGTYPE, TRIGDPTH, TRIGMPRI, TRIGMIN, TRIGMAX, TRIGHOLD, TRIGREARM, TRIGDATA, INITQ, PROCESS,
-    QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV,
+    QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV, CAPEXPRY, CUSTOM, STREAMQ, STRMQOS,
     row("DEFTYPE", Choice(&["PREDEFINED", "PERMDYN", "TEMPDYN"]), "PREDEFINED", "Whether DEFINE or a model made the queue.").role(Role::Fixed),
     Attribute::count("CURFSIZE", StatusField::QueueSize, "The megabytes of its bodies, rounded up."),
     Attribute::count("IPPROCS", StatusField::Readers, "Consumers and waiting gets."),
@@ -105,6 +144,12 @@ pub const QLOCAL: &[Attribute] = &[
     Attribute::count("SLOWED", StatusField::Slowed, "Backouts that were slowed, for want of a BOTHRESH, since the broker started."),
     Attribute::count("LAPSED", StatusField::Lapsed, "Leases that ran out since the broker started."),
     Attribute::count("SHED", StatusField::Shed, "Puts that MAXWAIT refused since the broker started."),
+    Attribute::count("STRMMISS", StatusField::Unstreamed, "Puts that got no copy on the STREAMQ since the broker started."),
+    Attribute::status_text("LPUTDATE", StatusField::LastPut(Calendar::Date), "The day on which the last message came, in UTC. It is blank if none has since the broker started."),
+    Attribute::status_text("LPUTTIME", StatusField::LastPut(Calendar::Time), "The time of that."),
+    Attribute::status_text("LGETDATE", StatusField::LastGet(Calendar::Date), "The day on which a client or a channel last got a message."),
+    Attribute::status_text("LGETTIME", StatusField::LastGet(Calendar::Time), "The time of that."),
+    Attribute::status_text("QTIME", StatusField::RecentWaits, "The mean wait on the queue, in microseconds: of about the last 8 messages, and of about the last 128."),
     Attribute::count("WORKERS", StatusField::Workers, "Trigger messages that a monitor holds."),
     Attribute::count("TRIGWAIT", StatusField::WaitingTriggers, "Trigger messages that wait for a monitor."),
     row("TRIGSTAT", Text(4096), "", "Why no further worker is starting.").role(Role::Status(StatusField::Triggering)),
@@ -114,7 +159,7 @@ pub const QLOCAL: &[Attribute] = &[
 
 #[rustfmt::skip]
 pub const QALIAS: &[Attribute] = &[
-    DESCR, PUT, GET, DEFPRTY, DEFPSIST,
+    DESCR, PUT, GET, DEFPRTY, DEFPSIST, CAPEXPRY, CUSTOM,
     row("TARGET", QueueName, "", "The queue that this name stands for. It is a local or a remote queue, or a topic object.").synonym("TARGQ"),
     row("TARGTYPE", Choice(&["QUEUE", "TOPIC"]), "QUEUE", "With TOPIC, a client's put is a publication on that topic."),
 ];
@@ -124,13 +169,13 @@ pub const QMODEL: &[Attribute] = &[
     DESCR, PUT, GET, DEFPRTY, DEFPSIST, MAXDEPTH, MAXMSGL, MAXFSIZE, MSGDLVSQ, SHARE, HARDENBO, USAGE, DEDUPINT,
     BOTHRESH, BOQNAME, RETRYMIN, RETRYMAX, RETRYLIM, LEASE, MAXRATE, MAXWAIT, SHEDPRTY, KEYFAIL, EXCLUSIVE,
     TRIGGER, TRIGTYPE, TRIGDPTH, TRIGMPRI, TRIGMIN, TRIGMAX, TRIGHOLD, TRIGREARM, TRIGDATA, INITQ, PROCESS,
-    QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV,
+    QDEPTHHI, QDEPTHLO, QDPHIEV, QDPLOEV, QDPMAXEV, CAPEXPRY, CUSTOM, STREAMQ, STRMQOS,
     row("DEFTYPE", Choice(&["TEMPDYN", "PERMDYN"]), "TEMPDYN", "A TEMPDYN queue ends with the handle that made it, and takes no persistent message. A PERMDYN queue stays."),
 ];
 
 #[rustfmt::skip]
 pub const QREMOTE: &[Attribute] = &[
-    DESCR, PUT, DEFPRTY, DEFPSIST,
+    DESCR, PUT, DEFPRTY, DEFPSIST, CAPEXPRY, CUSTOM,
     row("RNAME", Name, "", "The queue's name over there. Blank makes this an alias for the queue manager RQMNAME."),
     row("RQMNAME", Name, "", "The queue manager that has the queue."),
     row("XMITQ", QueueName, "", "The transmission queue. Blank takes the one named like RQMNAME, or else DEFXMITQ."),

@@ -3,7 +3,7 @@
 use keelmq_protocol::limits::{MAX_SELECTOR, MAX_TOPIC};
 
 use super::Type::{Choice, Name, Number, NumberOr, QueueName, Text, Time};
-use super::tables::{DESCR, WEEK, YES_NO, row};
+use super::tables::{CUSTOM, DESCR, MANY, WEEK, YES_NO, row};
 use super::{Attribute, Role, Type};
 
 const SWITCH: Type = Choice(&["ASPARENT", "ENABLED", "DISABLED"]);
@@ -32,7 +32,8 @@ use inherited::*;
 pub const TOPIC: &[Attribute] = &[
     DESCR,
     row("TOPICSTR", Text(MAX_TOPIC), "", "Its place in the topic tree, which cannot change."),
-    PUB, SUB, DURSUB, DEFPRTY, DEFPSIST, PMSGDLV, NPMSGDLV, USEDLQ, MDURMDL, MNDURMDL, DEDUPINT,
+    PUB, SUB, DURSUB, DEFPRTY, DEFPSIST, PMSGDLV, NPMSGDLV, USEDLQ, MDURMDL, MNDURMDL, DEDUPINT, CUSTOM,
+    row("CAPEXPRY", NumberOr(&["ASPARENT", "NOLIMIT"], 1, MANY), "ASPARENT", "The longest life of a publication, in tenths of a second."),
     row("WILDCARD", Choice(&["PASSTHRU", "BLOCK"]), "PASSTHRU", "BLOCK hides this topic, and all below it, from filters that reach it through a wildcard."),
 ];
 

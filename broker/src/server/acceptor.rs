@@ -130,6 +130,7 @@ impl Acceptor {
                     origin: format!("user {user} on the socket"),
                     caller: Caller {
                         os_user: Some((user, is_administrator)),
+                        process: credentials.pid().and_then(|pid| pid.try_into().ok()),
                         owner,
                         ..Caller::default()
                     },

@@ -39,7 +39,7 @@ fn tolerance() -> Duration {
     SMALLEST_STEP / 5
 }
 
-fn wall_time() -> u64 {
+pub fn wall_time() -> u64 {
     SystemTime::UNIX_EPOCH
         .elapsed()
         .map_or(0, |since| since.as_micros() as u64)

@@ -201,6 +201,7 @@ pub fn promote(
         new_qmgr_name: config.name.as_deref().unwrap_or(DEFAULT_NAME),
         identity,
         seed: getrandom::u64()?,
+        wall: super::clock::wall_time(),
         log_folder: folder.display().to_string(),
         is_replicated,
     };

@@ -39,6 +39,7 @@ fn engine(disk: &FakeDisk) -> (Engine, keelmq_storage::Writer, Reader, Connectio
         new_qmgr_name: "QM",
         identity,
         seed: 1,
+        wall: 0,
         log_folder: String::new(),
         is_replicated: false,
     };
@@ -236,6 +237,7 @@ fn check_replay(mut engine: Engine, mut writer: keelmq_storage::Writer, disk: &F
         new_qmgr_name: "QM",
         identity: log.identity,
         seed: 1,
+        wall: 0,
         log_folder: String::new(),
         is_replicated: false,
     };

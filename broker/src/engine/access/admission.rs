@@ -29,6 +29,8 @@ pub struct Caller {
     /// On the socket: its user, and whether that is root or the broker's own.
     pub os_user: Option<(String, bool)>,
     pub owner: Owner,
+    /// Its process id, on the socket.
+    pub process: Option<u32>,
     pub secured: Option<Arc<Secured>>,
     pub channel: Option<String>,
     /// The user whose password was right.
@@ -385,6 +387,7 @@ impl Access {
             application: caller.application.as_str().into(),
             address: caller.address,
             local_user: caller.owner.name().map(Arc::from),
+            process: caller.process,
             secured: caller.secured.clone(),
         };
         if caller.is_client() {

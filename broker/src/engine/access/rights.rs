@@ -67,7 +67,7 @@ impl Access {
             return if is_reserved {
                 Rights::empty()
             } else {
-                Rights::MESSAGING
+                Rights::WITHOUT_RECORDS
             };
         }
         let name = if namespace == Namespace::QueueManager {
@@ -196,7 +196,7 @@ impl Access {
                     Rights::empty()
                 }
             }
-            _ if self.makers.get(&named.id) == Some(&peer.user) => Rights::MESSAGING,
+            _ if self.makers.get(&named.id) == Some(&peer.user) => Rights::WITHOUT_RECORDS,
             _ => self.rights_on(catalog, peer, Namespace::Queue, &named.name),
         };
         if let Some(Address {

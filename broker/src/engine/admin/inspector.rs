@@ -12,6 +12,7 @@ use crate::engine::access::{self, Caller, Peer};
 use crate::engine::api::ConnectionId;
 use crate::engine::catalog::Catalog;
 use crate::engine::channels::ChannelSnapshot;
+use crate::engine::clients::HandleUsage;
 use crate::engine::env::Counter;
 use crate::engine::messaging::{retained, subscriptions};
 use crate::engine::store::MessageStatus;
@@ -34,8 +35,20 @@ pub struct ConnectionSnapshot {
     pub peer: Peer,
     pub channel: String,
     pub has_open_unit: bool,
-    /// The names of the queues and the strings of the topics that it has open.
-    pub open: Vec<String>,
+    pub handles: Vec<HandleSnapshot>,
+}
+
+#[derive(Debug)]
+pub struct HandleSnapshot {
+    /// The queue's name or the topic's string, as the client gave it.
+    pub opened: String,
+    /// The local queue that this leads to. A topic has none.
+    pub queue: Option<String>,
+    pub topic: String,
+    pub subscription: String,
+    pub usage: HandleUsage,
+    pub is_exclusive: bool,
+    pub is_waiting: bool,
 }
 
 #[derive(Debug)]
@@ -92,6 +105,7 @@ impl<'a> Inspector<'a> {
     /// The listener's id, and the host and port that it is to listen on.
     pub fn listener_address(self, name: &str) -> Result<(ObjectId, String, u16), Refusal> {
         let object = self.catalog().find_as(Kind::Listener, name)?;
+        object.check_built()?;
         let Config::Listener(listener) = &object.config else {
             unreachable!("it was found as a listener")
         };
@@ -102,6 +116,7 @@ impl<'a> Inspector<'a> {
     pub fn automatic_listeners(self) -> Vec<String> {
         let is_automatic = |object: &&Object| {
             !object.is_pattern()
+                && object.check_built().is_ok()
                 && matches!(&object.config, Config::Listener(listener) if listener.starts_with_broker)
         };
         self.catalog()
@@ -160,9 +175,31 @@ impl Inspector<'_> {
 
     /// What the engine counts or measures for an attribute of a local queue, or of the queue manager.
     pub fn status_field(self, object: &Object, field: StatusField) -> Value {
-        let Engine { store, clients, .. } = self.engine;
+        let Engine {
+            store,
+            clients,
+            metrics,
+            ..
+        } = self.engine;
         Value::Number(match (field, object.as_queue()) {
             (StatusField::Version, _) => return Value::Text(env!("CARGO_PKG_VERSION").to_owned()),
+            (StatusField::QmgrId, _) => return Value::Text(self.qmgr_id()),
+            (StatusField::Started(part), _) => return Value::Text(part.show(metrics.started_at)),
+            (StatusField::LastPut(part), Some(queue)) => {
+                return Value::Text(part.show(metrics.activity(queue.id).last_put));
+            }
+            (StatusField::LastGet(part), Some(queue)) => {
+                return Value::Text(part.show(metrics.activity(queue.id).last_get));
+            }
+            (StatusField::RecentWaits, Some(queue)) => {
+                let waits = metrics.activity(queue.id).recent_waits;
+                let show = |waits: [f64; 2]| {
+                    waits
+                        .map(|wait| (wait as u64).min(999_999_999).to_string())
+                        .join(", ")
+                };
+                return Value::Text(waits.map_or_else(|| " , ".to_owned(), show));
+            }
             (StatusField::Triggering, Some(queue)) => {
                 return Value::Text(self.explain_trigger(queue).text);
             }
@@ -177,6 +214,18 @@ impl Inspector<'_> {
             (field, Some(queue)) => self.queue_count(queue.id, field),
             (_, None) => 0,
         })
+    }
+
+    fn qmgr_id(self) -> String {
+        let qmgr = self.catalog().qmgr();
+        match ["CRDATE", "CRTIME"].map(|name| qmgr.object.attributes.text(name)) {
+            ["", _] => format!(
+                "{}_{}",
+                qmgr.name,
+                hex::encode(&self.engine.store.identity()[..8])
+            ),
+            [date, time] => format!("{}_{date}_{time}", qmgr.name),
+        }
     }
 
     fn queue_count(self, queue: QueueId, field: StatusField) -> u64 {
@@ -199,6 +248,7 @@ impl Inspector<'_> {
             StatusField::Slowed => counter(Counter::Slowed),
             StatusField::Lapsed => counter(Counter::Lapsed),
             StatusField::Shed => counter(Counter::Shed),
+            StatusField::Unstreamed => counter(Counter::Unstreamed),
             StatusField::Expired => counter(Counter::Expired),
             StatusField::Readers => self.engine.dispatcher.reader_count(queue),
             StatusField::Producers => self.engine.clients.usage().producing_handles(queue),
@@ -296,14 +346,41 @@ impl Inspector<'_> {
         ids
     }
 
+    /// The connections that have an object open, oldest first.
+    pub fn connections_using(self, object: ObjectId) -> Vec<ConnectionId> {
+        let openers = self.engine.clients.usage().openers(object);
+        let mut ids: Vec<ConnectionId> = openers.map(|(id, _)| id).collect();
+        ids.dedup();
+        ids
+    }
+
     /// None if it has ended.
     pub fn connection_snapshot(self, id: ConnectionId) -> Option<ConnectionSnapshot> {
         let catalog = self.catalog();
         let connection = self.engine.clients.get(id)?;
-        let open = connection.open_routes().map(|route| {
-            route
-                .topic()
-                .map_or_else(|| catalog[route.named].name.clone(), ToString::to_string)
+        let handles = connection.open_handles().map(|(number, route, usage)| {
+            let queue = route.queue().map(|queue| catalog.queue(queue));
+            let subscription = catalog[route.first()].as_subscription();
+            let topic = route.topic().map(ToString::to_string);
+            HandleSnapshot {
+                opened: topic
+                    .clone()
+                    .unwrap_or_else(|| catalog[route.named].name.clone()),
+                queue: queue.map(|queue| queue.name.to_owned()),
+                topic: topic
+                    .or(subscription.map(|subscription| subscription.filter.clone()))
+                    .unwrap_or_default(),
+                subscription: subscription
+                    .map(|subscription| subscription.name.to_owned())
+                    .unwrap_or_default(),
+                usage,
+                is_exclusive: queue.is_some_and(|queue| !queue.is_shared),
+                is_waiting: !self
+                    .engine
+                    .dispatcher
+                    .readers_of_handle(id, number)
+                    .is_empty(),
+            }
         });
         Some(ConnectionSnapshot {
             id,
@@ -313,7 +390,7 @@ impl Inspector<'_> {
                 .map(|channel| catalog[channel].name.clone())
                 .unwrap_or_default(),
             has_open_unit: connection.oldest_unit().is_some(),
-            open: open.collect(),
+            handles: handles.collect(),
         })
     }
 

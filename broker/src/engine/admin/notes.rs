@@ -1,9 +1,13 @@
 //! Notes on a definition that is allowed, but may not be what was meant.
 
 use super::Inspector;
+use crate::engine::messaging::streaming;
 use crate::engine::routing;
 use crate::ids::ObjectId;
-use crate::objects::{Attribute, Attributes, Config, Namespace, Object, Type, Value, in_mqsc};
+use crate::objects::{
+    Attribute, Attributes, Config, Namespace, Object, Role, Type, Value, in_mqsc,
+    is_only_expiry_cap,
+};
 use crate::status::advice;
 
 /// The settings of a queue that only its clients obey.
@@ -44,6 +48,19 @@ fn on_attribute(
                 "DEADQ({}) is a transmission queue, and takes no dead letters.",
                 in_mqsc(queue)
             ))
+        }
+        Value::Text(custom) if name == "CUSTOM" && attribute.role == Role::Setting => {
+            (!custom.is_empty() && !is_only_expiry_cap(custom)).then(|| {
+                "Of CUSTOM, only CAPEXPRY(n) has an effect, with n in tenths of a second."
+                    .to_owned()
+            })
+        }
+        _ if name == "STREAMQ"
+            && let Some(queue) = object.as_queue()
+            && let Some(stream) = &queue.config.stream
+            && let Err(why) = streaming::route_of_copies(catalog, queue, stream) =>
+        {
+            Some(format!("The STREAMQ takes no copies yet. {}", why.text))
         }
         Value::Text(queue)
             if attribute.values == Type::QueueName

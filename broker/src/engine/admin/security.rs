@@ -74,7 +74,7 @@ pub fn set_authority(store: &mut Store, given: &Attributes) -> Result<Option<Str
         );
         store.check_space_for(&record, Write::Definition)?;
         if old.is_none() {
-            new_bytes += encoded_length(&Record::define(&record));
+            new_bytes += encoded_length(&Record::define(&record, &record.attributes));
         }
         records.insert(name, record);
     }

@@ -21,7 +21,7 @@ use crate::engine::messaging::reports::{self, Notification};
 use crate::engine::messaging::{storing, units};
 use crate::engine::store::{Store, Write};
 use crate::ids::{Id, UnitId};
-use crate::journal::{Envelope, LinkState, Origin, Record};
+use crate::journal::{Counts, Envelope, LinkState, Origin, Record};
 
 /// The highest BATCHSZ.
 const MAX_BATCH: u32 = 9999;
@@ -315,7 +315,8 @@ impl Receiver {
             message_id: stamp.id,
             priority: stamp.priority,
             expires_at: stamp.expires_at,
-            due,
+            counts: Counts::delayed_until(due),
+            is_restored: false,
             envelope,
             body,
         };
@@ -352,7 +353,9 @@ impl Receiver {
                 count,
                 number: end.link().number,
             });
-            end.run.counters.count_batch(count, bytes);
+            end.run
+                .counters
+                .count_batch(count, bytes, end.store.env.now().wall);
         }
     }
 

@@ -160,6 +160,8 @@ pub struct Counters {
     pub messages: u64,
     pub bytes: u64,
     pub batches: u64,
+    /// A wall time.
+    pub last_batch_at: Option<u64>,
     pub batch_size: MovingAverage,
     pub transit_micros: MovingAverage,
     pub transit: Timing,
@@ -168,7 +170,8 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn count_batch(&mut self, messages: u32, bytes: u64) {
+    pub fn count_batch(&mut self, messages: u32, bytes: u64, wall: u64) {
+        self.last_batch_at = Some(wall);
         self.messages += u64::from(messages);
         self.bytes += bytes;
         self.batches += 1;

@@ -226,7 +226,9 @@ impl Sender {
         let now = end.store.uptime();
         self.last_active = now;
         end.run.retries = Retries::default();
-        end.run.counters.count_batch(count, bytes);
+        end.run
+            .counters
+            .count_batch(count, bytes, end.store.env.now().wall);
         if let Some(ended) = self.ended_batches.pop_front() {
             let took = now.saturating_sub(ended);
             end.run.counters.note_transit(now, took);

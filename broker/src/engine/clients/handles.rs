@@ -35,6 +35,7 @@ impl Handle {
             rights: None,
             produces: false,
             reads: false,
+            browses: false,
             selector: None,
             selection: None,
             last_stored: 0,
@@ -116,9 +117,9 @@ impl Connection {
         number: u32,
         needed: Rights,
     ) -> Result<QueueId, Refusal> {
-        self.authorised_handle(services, number, needed)?
-            .route
-            .readable_queue(services.store.catalog())
+        let handle = self.authorised_handle(services, number, needed)?;
+        handle.browses |= needed == Rights::BROWSE;
+        handle.route.readable_queue(services.store.catalog())
     }
 
     pub(super) fn check_new_handle(&self, store: &Store, number: u32) -> Result<(), Refusal> {

@@ -6,19 +6,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelmq_protocol::encoding::encoded_length;
 use keelmq_protocol::{
-    Descriptor, MessageId, Persistence, Publication, PutTarget, Reason, Refusal,
+    Descriptor, Import, MessageId, Persistence, Publication, PutTarget, Reason, Refusal, Stamp,
 };
 
 use super::usage::Usage;
 use super::{Answer, Connection, Services};
+use crate::engine::access::Access;
 use crate::engine::api::{Put, Reply};
 use crate::engine::catalog::Catalog;
 use crate::engine::env::News;
 use crate::engine::messaging::placement::{self, Body, Candidate, NewMessage, Placement};
-use crate::engine::messaging::{dedup, publish, storing};
+use crate::engine::messaging::{dedup, imports, publish, relocation, storing, streaming};
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{Durable, OWN_FIELDS, Store, Write};
-use crate::journal::{Envelope, Origin};
+use crate::journal::{Counts, Envelope, Origin};
 use crate::objects::{Kind, Rights};
 use crate::selector::Subject;
 
@@ -143,6 +144,11 @@ impl Connection {
             access.authorise_address(store, &self.peer, reply_to)?;
         }
         placement::check_client_channel(store.catalog(), self.channel, length)?;
+        if let Some(import) = &put.import
+            && let Some(mark) = self.check_import(store, access, &route, import)?
+        {
+            return Ok(Admission::Stored(Reply::Duplicate(mark)));
+        }
         if let Some(unit) = put.unit {
             self.units.check_room(store, unit)?;
         }
@@ -176,6 +182,7 @@ impl Connection {
         let message_id = MessageId::new(self.session_id, number);
         let plan = match route.topic() {
             Some(topic) => {
+                check_delay(put, placement::expiry_cap(store.catalog(), &route))?;
                 let envelope = self.envelope(store, &route, put.descriptor.as_ref().clone());
                 let publication = publish::Publication {
                     route: &route,
@@ -203,6 +210,40 @@ impl Connection {
             dedup_key,
             plan,
         }))
+    }
+
+    /// Returns the file's last stored place, if the message is not beyond it.
+    fn check_import(
+        &self,
+        store: &mut Store,
+        access: &mut Access,
+        route: &Route,
+        import: &Import,
+    ) -> Result<Option<MessageId>, Refusal> {
+        import.check()?;
+        if route.topic().is_some() {
+            let text = "A message cannot be imported to a topic. Name a queue.";
+            return Err(Refusal::new(Reason::OPTION_NOT_VALID_FOR_TYPE, text));
+        }
+        if import.stamp.is_some() {
+            access
+                .authorise_route(store, &self.peer, route, Rights::SETALL)
+                .map_err(|why| {
+                    let text = format!(
+                        "Keeping a message's id, put time and user needs the right SETALL. {}",
+                        why.text
+                    );
+                    Refusal::new(why.reason, text)
+                })?;
+        }
+        let Some(progress) = &import.progress else {
+            return Ok(None);
+        };
+        imports::passed_mark(
+            store,
+            &imports::progress_key(store.catalog(), route, progress),
+            progress,
+        )
     }
 
     fn route_of(
@@ -300,24 +341,51 @@ impl Connection {
         } = admitted;
         self.note_accepted(store, usage, number, &put);
         let from_now = |ms| store.steady_time_after(Duration::from_millis(ms));
-        let new = NewMessage {
+        let expiry_cap = route
+            .topic()
+            .and_then(|_| placement::expiry_cap(store.catalog(), &route));
+        let expiry = put
+            .options
+            .expiry_ms
+            .map(Duration::from_millis)
+            .into_iter()
+            .chain(expiry_cap)
+            .min();
+        let mut new = NewMessage {
             message_id: MessageId::new(self.session_id, number),
             priority,
-            expires_at: put.options.expiry_ms.map(from_now),
-            due: put.options.delay_ms.filter(|ms| *ms > 0).map(from_now),
+            expires_at: expiry.map(|expiry| store.steady_time_after(expiry)),
+            counts: Counts::delayed_until(put.options.delay_ms.filter(|ms| *ms > 0).map(from_now)),
+            is_restored: false,
             envelope: self.envelope(store, &route, *put.descriptor),
             body,
         };
+        let Import { stamp, progress } = put.import.map(|import| *import).unwrap_or_default();
+        if let Some(stamp) = stamp {
+            imports::restore(store, &mut new, stamp);
+        }
         let call = self.session_call(number);
         let mut unit = put.unit.map(|unit| self.units.open(store, unit));
         let mut enlist = |persistent| unit.as_mut().map(|unit| unit.enlist_put(persistent));
         let effect = |store: &mut Store| {
             store.atomically_if(
-                dedup_key.is_some() || matches!(plan, Plan::Publication(_)),
+                dedup_key.is_some() || progress.is_some() || matches!(plan, Plan::Publication(_)),
                 |store| {
                     if let Some(key) = dedup_key {
                         let unit = enlist(persistent).map(|in_unit| in_unit.unit);
-                        dedup::use_up(store, key, &route, new.message_id, unit, persistent);
+                        let window = dedup::window(store.catalog(), &route);
+                        dedup::use_up(store, key, window, new.message_id, unit, persistent);
+                    }
+                    if let Some(progress) = &progress {
+                        let key = imports::progress_key(store.catalog(), &route, progress);
+                        dedup::use_up(
+                            store,
+                            key,
+                            imports::PROGRESS_LIFETIME,
+                            imports::mark_of(progress),
+                            None,
+                            true,
+                        );
                     }
                     match plan {
                         Plan::Publication(copies) => {
@@ -362,15 +430,50 @@ fn place_on_queue(
         may_drop_persistence: put.options.persistence == Persistence::Default,
         ..Candidate::new(length, persistent)
     };
-    let placement = placement::check_queue(store, route, message).inspect_err(|refusal| {
+    let stamp = put.import.as_ref().and_then(|import| import.stamp.as_ref());
+    let placement = match stamp {
+        None => placement::check_queue(store, route, message),
+        Some(stamp) => place_restored(store, route, message, stamp),
+    };
+    let placement = placement.inspect_err(|refusal| {
         if let (Reason::Q_FULL, Some(queue)) = (refusal.reason, route.queue()) {
             store.env.publish(News::QueueFull(queue));
         }
     })?;
+    check_delay(put, placement.expiry_cap)?;
+    let placement = streaming::add_copy(store, placement, length)?;
     // A long body is admitted part by part.
     let body_bytes = length.min(store.piece_length() as u64);
-    store.check_space_for_messages(Write::NewData, persistent, body_bytes + OWN_FIELDS)?;
+    // An import's progress is logged even if its message is not.
+    let is_logged = persistent || put.import.is_some();
+    store.check_space_for_messages(Write::NewData, is_logged, body_bytes + OWN_FIELDS)?;
     Ok(placement)
+}
+
+fn place_restored(
+    store: &Store,
+    route: &Route,
+    message: Candidate,
+    stamp: &Stamp,
+) -> Result<Placement, Refusal> {
+    let header = imports::header_of(stamp);
+    let has_expired = stamp.expires_at == Some(Stamp::EXPIRED);
+    let placement = relocation::place(store, route, message, header.as_ref(), has_expired)?;
+    placement::check_room(store, placement.target.queue(), 0, message.length)?;
+    Ok(placement)
+}
+
+/// Refuses a message that CAPEXPRY would discard before anybody could get it.
+fn check_delay(put: &Put, expiry_cap: Option<Duration>) -> Result<(), Refusal> {
+    match (expiry_cap, put.options.delay_ms.map(Duration::from_millis)) {
+        (Some(cap), Some(delay)) if delay >= cap => Err(Refusal::new(
+            Reason::EXPIRY_ERROR,
+            format!(
+                "CAPEXPRY ends the message after {cap:?}, and its delay is {delay:?}. Shorten the delay, or raise CAPEXPRY."
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// DEFPSIST and DEFPRTY.

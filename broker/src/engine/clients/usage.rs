@@ -71,7 +71,7 @@ impl Usage {
         let contents = object.as_queue().map(|queue| store.state().queue(queue.id));
         let text = if handles > 0 {
             format!(
-                "{object} is open in {handles} handles. Stop the applications that use it first."
+                "{object} is open. Stop the applications that use it first. DISPLAY CONN(*) TYPE(HANDLE) names them."
             )
         } else if contents.is_some_and(|queue| queue.uncommitted() + queue.depths().held > 0) {
             format!(

@@ -26,7 +26,7 @@ pub fn key(catalog: &Catalog, route: &Route, id: &str) -> Arc<str> {
     }
 }
 
-fn window(catalog: &Catalog, route: &Route) -> Duration {
+pub fn window(catalog: &Catalog, route: &Route) -> Duration {
     match &route.destination {
         Destination::Local(queue) | Destination::Remote { xmitq: queue, .. } => {
             catalog.queue(*queue).dedup_window
@@ -76,12 +76,12 @@ pub fn original_of(
 pub fn use_up(
     store: &mut Store,
     key: Arc<str>,
-    route: &Route,
+    window: Duration,
     message_id: MessageId,
     unit: Option<UnitId>,
     persistent: bool,
 ) {
-    let until = store.steady_time_after(window(store.catalog(), route));
+    let until = store.steady_time_after(window);
     let id = store.new_id();
     store.record(
         Record::Dedup {

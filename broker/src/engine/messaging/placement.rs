@@ -3,6 +3,7 @@
 //! Invariant: a message is stored only on a [`Target`], which only [`check_destination`] makes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_BODY;
@@ -13,7 +14,7 @@ use crate::engine::routing::Route;
 use crate::engine::store::Store;
 use crate::ids::{ChannelId, Id, QueueId, UnitId};
 use crate::journal::{
-    Counts, Envelope, Header, History, MessageState, QueuePosition, Record, Standing, Transit,
+    Counts, Envelope, Header, MessageState, QueuePosition, Record, Standing, Transit,
 };
 use crate::objects::{COMMAND_QUEUE, Object};
 
@@ -63,6 +64,10 @@ pub struct Placement {
     pub target: Target,
     pub header: Option<Header>,
     pub persistent: bool,
+    /// The lowest CAPEXPRY on its route.
+    pub expiry_cap: Option<Duration>,
+    /// Where the copy for the queue's STREAMQ goes, or why the put goes on without one.
+    pub stream: Option<Box<Result<Placement, Refusal>>>,
 }
 
 impl Placement {
@@ -96,7 +101,9 @@ pub struct NewMessage {
     pub message_id: MessageId,
     pub priority: u8,
     pub expires_at: Option<u64>,
-    pub due: Option<u64>,
+    pub counts: Counts,
+    /// Whether it has been on a queue before, so that its arrival is reported to nobody.
+    pub is_restored: bool,
     pub envelope: Envelope,
     pub body: Body,
 }
@@ -218,7 +225,20 @@ pub fn check_destination(
         target: Target(queue.id),
         header,
         persistent: message.persistent && !is_temporary,
+        expiry_cap: expiry_cap(catalog, route),
+        stream: None,
     })
+}
+
+/// The lowest CAPEXPRY of the queues on a route, and of its topic.
+pub fn expiry_cap(catalog: &Catalog, route: &Route) -> Option<Duration> {
+    let of_topic = route
+        .topic()
+        .and_then(|topic| catalog.lineage(topic).get(|topic| topic.expiry_cap));
+    let of_queues = route
+        .objects()
+        .filter_map(|id| catalog[id].policy.expiry_cap);
+    of_queues.chain(of_topic).min()
 }
 
 /// A command runs with its sender's authority, so nobody else's definition may steer a message to the command queue.
@@ -298,15 +318,20 @@ pub(super) fn insert(
         target: Target(queue),
         header,
         persistent,
+        expiry_cap,
+        ..
     } = placement;
     let NewMessage {
         message_id,
         priority,
         expires_at,
-        due,
+        counts,
         envelope,
         body,
+        ..
     } = new;
+    let capped = expiry_cap.map(|cap| store.steady_time_after(cap));
+    let expires_at = expires_at.into_iter().chain(capped).min();
     let id = store.new_id();
     let (body, chunked) = match body {
         Body::Inline(body) => (body, None),
@@ -323,13 +348,6 @@ pub(super) fn insert(
         sequence,
         envelope.key.is_some() && header.is_some(),
     );
-    let counts = Counts {
-        backouts: 0,
-        history: History {
-            due,
-            ..History::default()
-        },
-    };
     let state = MessageState {
         id,
         queue,

@@ -10,13 +10,13 @@ use keelmq_protocol::{Quoted, Reason, Refusal};
 
 use super::dead_letters::{self, Undeliverable};
 use super::placement::{self, Body, Candidate, InUnit, NewMessage, Placement};
-use super::{retained, storing};
+use super::{retained, storing, streaming};
 use crate::engine::catalog::{Catalog, Lineage, filter_stem};
 use crate::engine::env::{Counter, News};
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{OWN_FIELDS, Store, Write};
 use crate::ids::{ObjectId, QueueId};
-use crate::journal::{Header, Record};
+use crate::journal::Header;
 use crate::objects::{DeliveryRule, Namespace, Object, RETAINED_QUEUE, SubscriptionDef};
 use crate::selector::Subject;
 
@@ -217,6 +217,7 @@ impl Plan {
             &route,
             message.dropping_persistence_if_needed(),
         )?;
+        streaming::check_needs_no_copy(store.queue(placement.target.queue()))?;
         self.take_room(store, placement, message.length)
     }
 
@@ -305,18 +306,8 @@ pub fn store_copies(
 ) {
     let is_alone = matches!(&copies[..], [Copy { subscription: Some(_), placement }] if placement.persistent == persistent);
     // A copy that is not persistent waits for the shared body, and so for the group that makes the others durable.
-    if let Body::Inline(bytes) = &message.body
-        && !is_alone
-        && !copies.is_empty()
-    {
-        let id = store.new_id();
-        let length = bytes.len() as u32;
-        store.record_with_body(
-            Record::Chunk { body: id, index: 0 },
-            bytes.clone(),
-            persistent,
-        );
-        message.body = Body::Chunked { id, length };
+    if !is_alone && !copies.is_empty() {
+        storing::share_body(store, &mut message, persistent);
     }
     for Copy {
         placement,
@@ -328,7 +319,7 @@ pub fn store_copies(
         }
         let mut copy = message.clone();
         if matches!(placement.header, Some(Header::Retained(_))) {
-            copy.due = None;
+            copy.counts = Default::default();
             copy.envelope.reports = Default::default();
         }
         let in_unit = enlist(placement.persistent);
@@ -394,7 +385,8 @@ pub fn send_retained(store: &mut Store, subscription: ObjectId) -> usize {
             message_id: entry.message_id,
             priority: entry.priority,
             expires_at: messages.expiry_times.get(&slot).copied(),
-            due: None,
+            counts: Default::default(),
+            is_restored: false,
             envelope,
             body: Body::Chunked {
                 id: messages.bodies[&slot],

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use keelmq_protocol::limits::MAX_REDRIVE;
 use keelmq_protocol::{Address, MessageId, MessageRef, Reason, Redrive, Refusal};
 
-use super::placement::{self, Candidate};
-use super::{expiry, storing};
+use super::placement::{self, Candidate, Placement};
+use super::{expiry, relocation, storing};
 use crate::engine::access::{Access, Peer};
 use crate::engine::api::Chosen;
 use crate::engine::env::Level;
-use crate::engine::routing;
+use crate::engine::routing::{self, Route};
 use crate::engine::store::{MessageStatus, Slot, Store, Write};
 use crate::ids::{Id, QueueId};
 use crate::journal::{Counts, Header};
@@ -83,6 +83,9 @@ impl Redriving<'_> {
         };
         let queue = store.queue(self.queue);
         let what = match destination {
+            Some(address) if matches!(self.action, Redrive::Forward(_)) => {
+                format!("moved {which} from {queue} to {address}")
+            }
             Some(address) => format!("replayed {which} from {queue} to {address}"),
             None => format!("discarded {which} from {queue}"),
         };
@@ -177,9 +180,12 @@ impl Redriving<'_> {
                     ),
                 ))
             }
-            (Redrive::MoveTo(address) | Redrive::MoveToEvenIfExpired(address), _) => {
-                Ok(Some(address.clone()))
-            }
+            (
+                Redrive::MoveTo(address)
+                | Redrive::MoveToEvenIfExpired(address)
+                | Redrive::Forward(address),
+                _,
+            ) => Ok(Some(address.clone())),
             (_, Some(Header::Dead(header))) => Ok(Some(header.intended.clone())),
             (_, None) if messages.failure(slot).is_some() => {
                 Ok(Some(store.queue(self.queue).name.into()))
@@ -189,6 +195,36 @@ impl Redriving<'_> {
                 format!("Message {id} is not a dead letter. Name the queue to move it to."),
             )),
         }
+    }
+
+    /// Returns the message's new place, and the counts that it has there.
+    fn place(
+        &self,
+        store: &Store,
+        slot: Slot,
+        route: &Route,
+        message: Candidate,
+    ) -> Result<(Placement, Counts), Refusal> {
+        if !matches!(self.action, Redrive::Forward(_)) {
+            let placement = placement::check_destination(store.catalog(), route, message)?;
+            return Ok((placement, Counts::default()));
+        }
+        let messages = store.messages();
+        let header = messages.headers.get(&slot);
+        let placement = relocation::place(
+            store,
+            route,
+            message,
+            header,
+            messages.is_marked_expired(slot),
+        )?;
+        let mut counts = messages.counts(slot);
+        counts.history.failure = None;
+        // A dead letter's counts are its history. Any other message gets all its attempts again.
+        if messages.dead_letter_header(slot).is_none() {
+            counts = Counts::delayed_until(counts.history.due);
+        }
+        Ok((placement, counts))
     }
 
     /// Returns where the message went.
@@ -222,7 +258,7 @@ impl Redriving<'_> {
             store.state().body_length(slot).into(),
             store.messages()[slot].is_persistent(),
         );
-        let placement = placement::check_destination(store.catalog(), &route, message)?;
+        let (placement, counts) = self.place(store, slot, &route, message)?;
         let target = placement.target.queue();
         // The messages that wait for its key could fill its queue, and none of them can leave before it.
         let has_its_place = (target == self.queue && placement.header.is_none())
@@ -238,7 +274,7 @@ impl Redriving<'_> {
             store.check_space_for_messages(Write::NewData, message.persistent, 0)?;
         }
         if !self.dry_run {
-            storing::move_message(store, slot, placement, Counts::default());
+            storing::move_message(store, slot, placement, counts);
         }
         Ok(Some(address))
     }

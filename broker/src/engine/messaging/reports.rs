@@ -219,7 +219,8 @@ pub fn store_own(store: &mut Store, placement: Placement, message: OwnMessage) -
         message_id: store.env.own_message_id(number),
         priority,
         expires_at: None,
-        due: None,
+        counts: Default::default(),
+        is_restored: false,
         envelope: Envelope {
             put_time: store.env.now().wall,
             ..envelope

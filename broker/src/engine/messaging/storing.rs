@@ -2,18 +2,49 @@
 
 use std::sync::Arc;
 
-use super::placement::{self, InUnit, NewMessage, Placement};
-use super::{dead_letters, reports, retained};
+use super::placement::{self, Body, InUnit, NewMessage, Placement};
+use super::{dead_letters, reports, retained, streaming};
 use crate::engine::store::{Slot, Store};
 use crate::journal::{Counts, Header, Id, Record};
 
 pub fn store_message(
     store: &mut Store,
-    placement: Placement,
-    new: NewMessage,
+    mut placement: Placement,
+    mut new: NewMessage,
     in_unit: Option<InUnit>,
 ) {
+    match placement.stream.take().map(|stream| *stream) {
+        None => store_one(store, placement, new, in_unit),
+        Some(Err(why)) => {
+            streaming::note_missed_copy(store, placement.target.queue(), &why);
+            store_one(store, placement, new, in_unit);
+        }
+        // The two are on different queues, so they can have the same place in their unit of work.
+        Some(Ok(copy)) => store.atomically_if(true, |store| {
+            share_body(store, &mut new, placement.persistent);
+            store_one(store, copy, streaming::copy_of(&new), in_unit);
+            store_one(store, placement, new, in_unit);
+        }),
+    }
+}
+
+/// Gives the body a record of its own, so that several messages can have it.
+pub(super) fn share_body(store: &mut Store, message: &mut NewMessage, persistent: bool) {
+    if let Body::Inline(bytes) = &message.body {
+        let id = store.new_id();
+        let length = bytes.len() as u32;
+        store.record_with_body(
+            Record::Chunk { body: id, index: 0 },
+            bytes.clone(),
+            persistent,
+        );
+        message.body = Body::Chunked { id, length };
+    }
+}
+
+fn store_one(store: &mut Store, placement: Placement, new: NewMessage, in_unit: Option<InUnit>) {
     let has_consequences = in_unit.is_none()
+        && !new.is_restored
         && (new.envelope.reports.any()
             || matches!(
                 placement.header,
@@ -39,6 +70,9 @@ pub fn move_message(store: &mut Store, slot: Slot, placement: Placement, counts:
     let entry = &messages[slot];
     let message = entry.id;
     let persistent = entry.is_persistent();
+    // A dead letter was reported when it became one.
+    let is_news =
+        !matches!(&header, Some(Header::Dead(_))) || header.as_ref() != messages.headers.get(&slot);
     let place = placement::place_on(
         store,
         queue,
@@ -57,7 +91,9 @@ pub fn move_message(store: &mut Store, slot: Slot, placement: Placement, counts:
             },
             persistent,
         );
-        note_arrival(store, message);
+        if is_news {
+            note_arrival(store, message);
+        }
     });
 }
 

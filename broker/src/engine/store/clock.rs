@@ -102,6 +102,10 @@ impl Store {
         steady_time.saturating_sub_signed(self.state.clock.offset)
     }
 
+    pub fn to_steady_time(&self, wall_time: u64) -> u64 {
+        wall_time.saturating_add_signed(self.state.clock.offset)
+    }
+
     /// The uptime at which the first expiry, delay or deduplication window ends.
     pub fn next_steady_deadline(&self) -> Option<Duration> {
         let deadlines = [

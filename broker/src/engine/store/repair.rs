@@ -214,7 +214,11 @@ impl Repair {
     pub fn first_records(&self) -> Vec<Record> {
         [self.state.checkpoint()]
             .into_iter()
-            .chain(self.recovery_queues.values().map(Record::define))
+            .chain(
+                self.recovery_queues
+                    .values()
+                    .map(|queue| Record::define(queue, &queue.attributes)),
+            )
             .collect()
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use keelmq_protocol::Reason;
 
 use super::commands::Commands;
@@ -10,6 +10,10 @@ use crate::engine::{Engine, Peer};
 use crate::mqsc::{self, Command, Report};
 use crate::objects::{Kind, Namespace};
 use crate::server::shared_engine::SharedEngine;
+use crate::text_file;
+
+/// A dump of 100,000 objects has about half of this.
+const MAX_FILE: u64 = 256 << 20;
 
 pub struct ScriptCommand {
     /// Its file and line.
@@ -24,8 +28,8 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<ScriptCommand>> {
     let mut commands = Vec::new();
     for path in paths {
         let file = path.display();
-        let script = std::fs::read(path).with_context(|| format!("cannot read {file}"))?;
-        for statement in mqsc::split(&String::from_utf8_lossy(&script), 1) {
+        let script = text_file::read(path, MAX_FILE)?;
+        for statement in mqsc::split(&script, 1) {
             let command = mqsc::parse(&statement)
                 .map_err(|report| anyhow!("{file}: {}", report.to_string().trim_end()))?;
             commands.push(ScriptCommand {

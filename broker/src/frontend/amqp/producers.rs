@@ -285,6 +285,7 @@ impl Producer {
         Ok(Some((
             reader,
             Put {
+                import: None,
                 target,
                 unit,
                 options: inbound.options,

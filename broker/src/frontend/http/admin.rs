@@ -15,13 +15,29 @@ use super::headers::Version;
 use super::requester::Requester;
 use super::site::{Site, SiteState};
 use crate::frontend::admin::commands::ScriptOutput;
+use crate::mqsc::is_shown_by_ibm;
 
 const COMMAND_FAILED: u16 = 3008;
-/// These take no value in MQSC, and "yes" or "no" in JSON.
-const SWITCHES: [&str; 6] = ["replace", "noreplace", "purge", "nopurge", "force", "all"];
+/// These take no value in MQSC, and "yes" or "no" in JSON. "no" leaves one out.
+const SWITCHES: [&str; 10] = [
+    "replace",
+    "noreplace",
+    "purge",
+    "nopurge",
+    "force",
+    "all",
+    "current",
+    "saved",
+    "short",
+    "monitor",
+];
+/// The flags that IBM MQ has. Each is written with or without "no" before it, and is then "yes".
+const FLAGS: [&str; 3] = ["share", "trigger", "hardenbo"];
+/// Among the response parameters, this asks for all of keelmq's own keys.
+const OWN_KEYS: &str = "keelmq";
 /// These take a keyword, which must have no quotes.
-const KEYWORDS: [&str; 7] = [
-    "chltype", "type", "action", "match", "mode", "status", "ignstate",
+const KEYWORDS: [&str; 8] = [
+    "chltype", "type", "action", "match", "mode", "status", "ignstate", "opentype",
 ];
 /// A line that starts with one of these belongs to the message before it.
 const CONTINUATIONS: [&str; 3] = [" ", "Note: ", "Warning: "];
@@ -66,9 +82,10 @@ pub async fn mqsc(
         Call::Text { parameters } => {
             text_items(run(&site, requester, parameters.command, OutputFormat::Text).await?)
         }
-        Call::Json(command) => {
-            json_items(run(&site, requester, command.to_mqsc()?, OutputFormat::Json).await?)?
-        }
+        Call::Json(command) => json_items(
+            &command,
+            run(&site, requester, command.to_mqsc()?, OutputFormat::Json).await?,
+        )?,
     };
     let has_failed = items.iter().any(|item| item.reason.is_some());
     Ok(Json(json!({
@@ -146,7 +163,7 @@ fn split_into_messages(text: &str) -> Vec<String> {
 }
 
 /// One item for each object that is displayed, or else one with the command's message.
-fn json_items(output: ScriptOutput) -> Result<Vec<Item>, Failure> {
+fn json_items(asked: &JsonCommand, output: ScriptOutput) -> Result<Vec<Item>, Failure> {
     let [command] = &output.0[..] else {
         return Err(Failure::bad_request("That is not one command."));
     };
@@ -158,7 +175,7 @@ fn json_items(output: ScriptOutput) -> Result<Vec<Item>, Failure> {
         let item = |content| Item {
             reason: None,
             key: "parameters",
-            content,
+            content: asked.in_ibms_form(content),
         };
         return Ok(objects.into_iter().map(item).collect());
     }
@@ -176,6 +193,32 @@ fn json_items(output: ScriptOutput) -> Result<Vec<Item>, Failure> {
 }
 
 impl JsonCommand {
+    /// IBM's clients refuse a key that they do not know, so keelmq's own come only if they were asked for.
+    fn in_ibms_form(&self, object: Value) -> Value {
+        let Value::Object(fields) = object else {
+            return object;
+        };
+        let qualifier = self.qualifier.to_ascii_uppercase();
+        let is_wanted = |key: &str| {
+            is_shown_by_ibm(&qualifier, &key.to_ascii_uppercase())
+                || self.response_parameters.iter().any(|asked| {
+                    asked.eq_ignore_ascii_case(key) || asked.eq_ignore_ascii_case(OWN_KEYS)
+                })
+        };
+        let convert = |(key, value): (String, Value)| match value {
+            Value::Bool(false) if FLAGS.contains(&key.as_str()) => {
+                (format!("no{key}"), json!("yes"))
+            }
+            Value::Bool(true) if FLAGS.contains(&key.as_str()) => (key, json!("yes")),
+            value => (key, value),
+        };
+        fields
+            .into_iter()
+            .filter(|(key, _)| is_wanted(key))
+            .map(convert)
+            .collect()
+    }
+
     /// Every keyword is checked and every value is quoted, so no input can add to the command.
     fn to_mqsc(&self) -> Result<String, Failure> {
         let name = self.name.as_deref().map(quoted).transpose()?;
@@ -186,7 +229,8 @@ impl JsonCommand {
         for (key, value) in &self.parameters {
             words.push(parameter(key, value)?);
         }
-        for key in &self.response_parameters {
+        let is_own = |key: &String| key.eq_ignore_ascii_case(OWN_KEYS);
+        for key in self.response_parameters.iter().filter(|key| !is_own(key)) {
             words.push(keyword(key)?);
         }
         Ok(words.join(" "))
@@ -226,9 +270,15 @@ fn text_of(value: &Value) -> String {
 
 fn parameter(key: &str, value: &Value) -> Result<String, Failure> {
     let key = keyword(key)?.to_ascii_lowercase();
+    let is_on = value == true || text_of(value).eq_ignore_ascii_case("yes");
     if SWITCHES.contains(&key.as_str()) {
-        let is_on = value == true || text_of(value).eq_ignore_ascii_case("yes");
         return Ok(if is_on { key } else { String::new() });
+    }
+    let flag = key.strip_prefix("no").unwrap_or(&key);
+    let is_off = value == false || text_of(value).eq_ignore_ascii_case("no");
+    if FLAGS.contains(&flag) && (is_on || is_off) {
+        let prefix = if is_on == (flag == key) { "" } else { "no" };
+        return Ok(format!("{prefix}{flag}"));
     }
     let values = match value {
         _ if KEYWORDS.contains(&key.as_str()) => keyword(&text_of(value))?,

@@ -140,6 +140,7 @@ impl Requester {
     ) -> Result<MessageId, Failure> {
         descriptor.check()?;
         let put = Put {
+            import: None,
             target: PutTarget::Handle {
                 handle: HANDLE,
                 after: None,

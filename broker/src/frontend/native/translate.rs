@@ -49,6 +49,15 @@ pub enum Body {
     },
 }
 
+impl Body {
+    fn put(self, put: Put) -> Operation {
+        match self {
+            Self::Whole(body) => Operation::Put { put, body },
+            Self::Long { length } => Operation::BeginPut { put, length },
+        }
+    }
+}
+
 /// Returns the request's number, which is 0 for a part of a body, and what it asks for.
 ///
 /// Every part is taken for a put's. A caller that collects a long script must keep its parts back.
@@ -159,18 +168,25 @@ fn translate_request(request: Request, body: Body) -> Translated {
             unit,
             options,
             descriptor,
-        } => {
-            let put = Put {
-                target,
-                unit,
-                options,
-                descriptor,
-            };
-            match body {
-                Body::Whole(body) => Operation::Put { put, body },
-                Body::Long { length } => Operation::BeginPut { put, length },
-            }
-        }
+        } => body.put(Put {
+            target,
+            unit,
+            options,
+            descriptor,
+            import: None,
+        }),
+        Request::Import {
+            target,
+            options,
+            import,
+            descriptor,
+        } => body.put(Put {
+            target,
+            unit: None,
+            options,
+            descriptor,
+            import: Some(import),
+        }),
         Request::Get {
             handle,
             selector,

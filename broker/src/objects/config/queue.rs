@@ -34,6 +34,14 @@ pub struct QueueConfig {
     pub has_high_event: bool,
     pub has_low_event: bool,
     pub has_full_event: bool,
+    pub stream: Option<StreamConfig>,
+}
+
+#[derive(Debug)]
+pub struct StreamConfig {
+    pub queue: String,
+    /// Whether a put fails if its copy cannot be made.
+    pub is_required: bool,
 }
 
 impl QueueConfig {
@@ -64,6 +72,10 @@ impl QueueConfig {
             has_high_event: fields.is("QDPHIEV", "ENABLED"),
             has_low_event: fields.is("QDPLOEV", "ENABLED"),
             has_full_event: fields.is("QDPMAXEV", "ENABLED"),
+            stream: fields.name("STREAMQ").map(|queue| StreamConfig {
+                queue,
+                is_required: fields.is("STRMQOS", "MUSTDUP"),
+            }),
         }
     }
 

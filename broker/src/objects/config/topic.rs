@@ -45,6 +45,7 @@ pub struct TopicConfig {
     pub durable_model: Option<String>,
     pub non_durable_model: Option<String>,
     pub dedup_window: Option<Duration>,
+    pub expiry_cap: Option<Option<Duration>>,
 }
 
 impl TopicConfig {
@@ -67,6 +68,7 @@ impl TopicConfig {
             durable_model: fields.name("MDURMDL"),
             non_durable_model: fields.name("MNDURMDL"),
             dedup_window: fields.limit("DEDUPINT").map(Duration::from_millis),
+            expiry_cap: super::expiry_cap::parse(fields.0),
         }
     }
 }

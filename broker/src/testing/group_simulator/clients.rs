@@ -268,6 +268,7 @@ impl Client {
         let operation = match task {
             Task::Put { order, is_kept } => {
                 let put = Put {
+                    import: None,
                     target: PutTarget::Address(if is_kept { "KEPT" } else { "ORDERS" }.into()),
                     unit: None,
                     options: PutOptions {

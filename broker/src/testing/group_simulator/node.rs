@@ -134,6 +134,7 @@ fn promote(replica: Replica, tail: Tail, identity: [u8; 16], seed: u64) -> Engin
         new_qmgr_name: "QM1",
         identity,
         seed,
+        wall: 0,
         log_folder: String::new(),
         is_replicated: true,
     };

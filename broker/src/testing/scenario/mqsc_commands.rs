@@ -47,7 +47,7 @@ fn what_is_allowed_but_doubtful_draws_a_note() {
         );
     }
     assert_eq!(shop.command("DEF QA(B) REPLACE")["reason"], 2043);
-    assert_eq!(shop.command("DEF COMMINFO(X)")["reason"], 2298);
+    assert_eq!(shop.command("DEF STGCLASS(X)")["reason"], 2298);
 }
 
 #[test]

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use keelmq_protocol::{
-    Continuity, CorrelId, Decoder, Descriptor, MessageId, Persistence, Piece, PutOptions,
-    PutTarget, Reason, Reports, Request, Response, Resumption, Selector, SessionId, Ticket,
+    Continuity, CorrelId, Decoder, Descriptor, Import, MessageId, Persistence, Piece, Progress,
+    PutOptions, PutTarget, Reason, Reports, Request, Response, Resumption, Selector, SessionId,
+    Ticket,
 };
 use keelmq_storage::SegmentSize;
 use tokio_util::codec::Decoder as _;
@@ -40,8 +41,8 @@ enum Phase {
 }
 
 /// By handle.
-const QUEUES: [&str; 10] = [
-    "Q", "W", "BO", "FIRST", "SECOND", "I", "MIXED", "REPORTS", "DLQ", "OLD",
+const QUEUES: [&str; 11] = [
+    "Q", "W", "BO", "FIRST", "SECOND", "I", "MIXED", "REPORTS", "DLQ", "OLD", "STREAMED",
 ];
 const WORK_QUEUE: u32 = 1;
 const SECOND_COPIES: u32 = 4;
@@ -51,8 +52,9 @@ const REPORTS: u32 = 7;
 const DEAD_LETTERS: u32 = 8;
 /// The standing backlog, which is read only once the faults have ended.
 const OLD: u32 = 9;
-const TOPIC: u32 = 10;
-const WIDE_TOPIC: u32 = 11;
+const STREAMED: u32 = 10;
+const TOPIC: u32 = 11;
+const WIDE_TOPIC: u32 = 12;
 
 pub struct Client {
     side: usize,
@@ -253,6 +255,7 @@ impl Client {
                     2,
                     3,
                     SECOND_COPIES,
+                    STREAMED,
                     INITQ,
                     MIXED,
                     MIXED,

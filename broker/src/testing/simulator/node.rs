@@ -101,6 +101,7 @@ impl Node {
                     new_qmgr_name: name,
                     identity: log.identity,
                     seed: random.u64(..),
+                    wall: 0,
                     log_folder: String::new(),
                     is_replicated: false,
                 },

@@ -2,10 +2,13 @@
 //!
 //! Most of what they ask is refused. The broker must not panic, and must recover from whatever it accepts.
 
+use std::sync::Arc;
+
 use bytes::{Bytes, BytesMut};
 use keelmq_protocol::{
-    Continuity, Decoder, Descriptor, MessageRef, Persistence, Piece, PutOptions, PutTarget,
-    Redrive, Reports, Request, Response, Selector, SessionId, Ticket,
+    Continuity, DeadLetter, Decoder, Descriptor, Import, MessageId, MessageRef, Persistence, Piece,
+    Progress, PutOptions, PutTarget, Reason, Redrive, Refusal, Reports, Request, Response,
+    Selector, SessionId, Stamp, Ticket,
 };
 use tokio_util::codec::Decoder as _;
 
@@ -48,7 +51,10 @@ fn setting(attribute: &Attribute, random: &mut fastrand::Rng) -> Option<String> 
         _ if attribute.role != Role::Setting || key == "MAXLOGSZ" || key == "CONNAUTH" => {
             return None;
         }
-        _ if ["TOPICOBJ", "DESTQMGR", "MDURMDL", "MNDURMDL", "XMITQ"].contains(&key)
+        _ if [
+            "TOPICOBJ", "DESTQMGR", "MDURMDL", "MNDURMDL", "XMITQ", "STREAMQ",
+        ]
+        .contains(&key)
             && random.u8(..3) > 0 =>
         {
             return None;
@@ -70,7 +76,7 @@ fn setting(attribute: &Attribute, random: &mut fastrand::Rng) -> Option<String> 
         Type::Flag if random.u8(..3) == 0 => {
             return Some(format!("{}{key}", if random.bool() { "NO" } else { "" }));
         }
-        Type::Number(least, most) if random.u8(..10) == 0 => {
+        Type::Number(least, most) | Type::NumberOr(_, least, most) if random.u8(..10) == 0 => {
             (least + random.u64(..3)).min(most).to_string()
         }
         Type::Size(..) if random.u8(..20) == 0 => "50".to_owned(),
@@ -145,6 +151,9 @@ pub fn administer(engine: &mut Engine, random: &mut fastrand::Rng, reached: &mut
             "DISPLAY {}(*) ALL",
             ["QSTATUS", "CHSTATUS", "SBSTATUS", "QUEUE", "CONN"][random.usize(..5)]
         ),
+        18 if random.bool() => {
+            "DISPLAY QSTATUS(*) TYPE(HANDLE); DISPLAY CONN(*) TYPE(ALL); RESET QSTATS(*)".to_owned()
+        }
         18 => format!("DISPLAY TPSTATUS('{}')", topic(random)),
         _ => format!("RESOLVE CHANNEL({object}) ACTION(BACKOUT)"),
     };
@@ -322,7 +331,8 @@ impl OddClient {
                     Redrive::ReplayEvenIfExpired,
                     Redrive::Discard,
                     Redrive::MoveTo(address(random).into()),
-                ][random.usize(..4)]
+                    Redrive::Forward(address(random).into()),
+                ][random.usize(..5)]
                 .clone();
                 Request::RedriveListed {
                     handle,
@@ -378,6 +388,19 @@ impl OddClient {
             ..Descriptor::default()
         };
         let body = vec![7; [0, 100, 100, 100, 70_000][random.usize(..5)]];
+        if unit.is_none() && random.u8(..6) == 0 {
+            let (import, descriptor) = (Box::new(import(random)), descriptor.into());
+            return pieces_of(
+                self.last_number,
+                Request::Import {
+                    target,
+                    options,
+                    import,
+                    descriptor,
+                },
+                body,
+            );
+        }
         pieces_of(
             self.last_number,
             Request::Put {
@@ -430,6 +453,38 @@ impl OddClient {
             }
             _ => {}
         }
+    }
+}
+
+fn import(random: &mut fastrand::Rng) -> Import {
+    let mut time = || [0, 1, 1 << 50, u64::MAX][random.usize(..4)];
+    let mut stamp = Stamp {
+        expires_at: Some(time()),
+        due_at: Some(time() / 2).filter(|time| *time < 2),
+        ..Stamp::new(MessageId([0; 24]), time())
+    };
+    stamp.backout_count = random.u32(..4);
+    match random.u8(..3) {
+        0 => stamp.destination = Some(Arc::new(address(random).into())),
+        1 => {
+            stamp.dead_letter = Some(Box::new(DeadLetter {
+                cause: Refusal::new(Reason::Q_FULL, "full"),
+                intended: address(random).into(),
+                time: stamp.put_time,
+                by_qmgr: "A".into(),
+                by: "QMGR".into(),
+            }));
+        }
+        _ => {}
+    }
+    let progress = Progress {
+        file: [random.u8(..9); 16],
+        number: random.u64(1..99),
+        hash: [0; 16],
+    };
+    Import {
+        stamp: Some(stamp),
+        progress: Some(progress).filter(|_| random.bool()),
     }
 }
 

@@ -12,6 +12,7 @@ use crate::engine::api::Transfer;
 use crate::engine::channels::connection::End;
 use crate::engine::env::News;
 use crate::engine::messaging::placement::{self, Candidate, Placement};
+use crate::engine::messaging::streaming;
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{Store, Write};
 use crate::ids::{ObjectId, QueueId};
@@ -217,8 +218,9 @@ impl Placer {
             may_drop_persistence,
             hops,
         };
-        let placement =
-            placement::check_queue(end.store, &route, message).map_err(|why| NotPlaced {
+        let placement = placement::check_queue(end.store, &route, message)
+            .and_then(|placement| streaming::add_copy(end.store, placement, message.length))
+            .map_err(|why| NotPlaced {
                 why,
                 queue: route.queue(),
             })?;

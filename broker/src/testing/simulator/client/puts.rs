@@ -17,14 +17,16 @@ impl Client {
         let key = (random.u8(..3) == 0).then(|| random.u8(..3));
         let (puts, body, target) = if key.is_none() && random.u8(..5) == 0 {
             let (copies, body) = model.publish(self.side, length, in_unit);
-            (
-                copies.to_vec(),
-                body,
+            // A queue that streams also makes two messages of one put.
+            let target = if random.u8(..3) == 0 {
+                PutTarget::Address("STREAMED".into())
+            } else {
                 PutTarget::Handle {
                     handle: TOPIC,
                     after: None,
-                },
-            )
+                }
+            };
+            (copies.to_vec(), body, target)
         } else {
             let (message, body) = model.put(self.side, destination, length, in_unit, key);
             (
@@ -160,6 +162,31 @@ impl Client {
                 .push(model.put_unordered(self.side, 100, Promise::Deduplicated).0);
         }
         let message = self.deduplicated[self.deduplicated.len().saturating_sub(random.usize(1..3))];
+        // An import's progress keeps a message from being stored twice, as a deduplication id does.
+        if message.is_multiple_of(3) {
+            let progress = Progress {
+                file: (message as u128).to_le_bytes(),
+                number: 1,
+                hash: [0; 16],
+            };
+            let frame = Request::Import {
+                target: PutTarget::Address("MIXED".into()),
+                options: PutOptions::default(),
+                import: Box::new(Import {
+                    stamp: None,
+                    progress: Some(progress),
+                }),
+                descriptor: Default::default(),
+            };
+            let work = Work {
+                puts: vec![message],
+                ..Work::default()
+            };
+            return self.await_answer(
+                work,
+                pieces_of(self.last_number, frame, model.body(message)),
+            );
+        }
         let put = |number, unit| {
             let options = PutOptions {
                 dedup_id: Some(message.to_string()),

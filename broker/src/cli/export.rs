@@ -1,0 +1,154 @@
+//! `keelmq export` and `keelmq copy`. Both read a page of messages at a time, and leave them on their queue.
+
+use std::io::{BufWriter, Write};
+use std::process::ExitCode;
+
+use indicatif::ProgressBar;
+use keelmq_client::{Browsed, Browser, Client, Depths};
+
+use super::common::{NO_MESSAGE, print_notice, progress_bar};
+use super::filters::{Filters, Pace};
+use super::import::{Identity, Pipeline};
+use super::locate::Target;
+use crate::describe;
+
+#[derive(clap::Args)]
+#[command(after_help = "It prints one JSON object for each message.")]
+pub struct Args {
+    /// The queue. Names are case-sensitive
+    queue: String,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(clap::Args)]
+pub struct CopyArgs {
+    /// The queue that holds the messages
+    source: String,
+    /// The queue that gets the copies, or QUEUE@QMGR
+    target: String,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    pace: Pace,
+    #[command(flatten)]
+    identity: Identity,
+}
+
+/// The messages that pass the filters.
+struct Chosen<'a> {
+    browser: Browser,
+    filters: &'a Filters,
+    count: usize,
+    /// The messages on the queue at the start.
+    depth: u64,
+    progress: ProgressBar,
+}
+
+impl<'a> Chosen<'a> {
+    async fn open(client: &Client, name: &str, filters: &'a Filters) -> anyhow::Result<Self> {
+        let Depths {
+            ready,
+            held,
+            delayed,
+            blocked,
+            parked,
+        } = client.queue(name).await?.depths().await?;
+        let depth = ready + held + delayed + blocked + parked;
+        let mut browser = filters.selector.open(client, name).await?.browse();
+        if let Some(id) = filters.msg_id {
+            browser = browser.message_id(id);
+        }
+        Ok(Self {
+            browser,
+            filters,
+            count: 0,
+            depth,
+            progress: progress_bar(Some(depth)),
+        })
+    }
+
+    async fn next(&mut self) -> anyhow::Result<Option<Browsed>> {
+        while self.filters.count.is_none_or(|limit| self.count < limit)
+            && let Some(message) = self.browser.next_message().await?
+        {
+            self.progress.inc(1);
+            if self.filters.pass(
+                message
+                    .dead_letter()
+                    .map(|letter| (letter.cause.reason, &letter.intended)),
+            ) {
+                self.count += 1;
+                return Ok(Some(message));
+            }
+        }
+        Ok(None)
+    }
+
+    fn finish(&self, summary: &str) -> ExitCode {
+        self.progress.finish_and_clear();
+        _ = writeln!(std::io::stderr(), "{summary}");
+        if self.count == 0 && self.filters.msg_id.is_some() {
+            NO_MESSAGE.into()
+        } else {
+            ExitCode::SUCCESS
+        }
+    }
+}
+
+pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
+    let client = target.connect("export").await?;
+    let mut chosen = Chosen::open(&client, &args.queue, &args.filters).await?;
+    let mut out = BufWriter::new(std::io::stdout());
+    while let Some(message) = chosen.next().await? {
+        let mut object = describe::to_json(&message);
+        describe::add_remainder(&mut object, &message);
+        writeln!(out, "{object}")?;
+    }
+    out.flush()?;
+    Ok(chosen.finish(&format!("Exported {} messages.", chosen.count)))
+}
+
+pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
+    let client = target.connect("copy").await?;
+    let mut chosen = Chosen::open(&client, &args.source, &args.filters).await?;
+    let mut pipeline = Pipeline::open(&client, &args.target).await?;
+    let (group_size, mut pace) = args.pace.groups(usize::MAX);
+    let copying = async {
+        // The target may lead back to the source, whose end would then never come.
+        while (chosen.count as u64) < chosen.depth
+            && let Some(message) = chosen.next().await?
+        {
+            if let Some(pace) = pace
+                .as_mut()
+                .filter(|_| (chosen.count - 1).is_multiple_of(group_size))
+            {
+                pace.tick().await;
+            }
+            if !args.pace.dry_run {
+                pipeline
+                    .send(
+                        format!("message {}", message.id()),
+                        args.identity.message_of(&message),
+                    )
+                    .await?;
+            }
+        }
+        Ok(())
+    };
+    let result = copying.await;
+    if let Err(error) = pipeline.finish(result).await {
+        chosen.progress.finish_and_clear();
+        print_notice(format_args!(
+            "Copied {} messages, and stopped.",
+            pipeline.stored
+        ));
+        return Err(error);
+    }
+    let verb = if args.pace.dry_run {
+        "Would copy"
+    } else {
+        "Copied"
+    };
+    Ok(chosen.finish(&format!("{verb} {} messages.", chosen.count)))
+}
