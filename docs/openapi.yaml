@@ -146,37 +146,6 @@ paths:
       responses:
         "200": {$ref: "#/components/responses/Json"}
         default: {$ref: "#/components/responses/Failure"}
-  /keelmq/v1/queues/{queue}/messages:
-    parameters:
-      - $ref: "#/components/parameters/queue"
-    get:
-      summary: A page of messages, as the console shows them
-      parameters:
-        - {name: skip, in: query, schema: {type: integer}}
-        - {name: id, in: query, schema: {type: string}}
-      responses:
-        "200": {$ref: "#/components/responses/Json"}
-        default: {$ref: "#/components/responses/Failure"}
-  /keelmq/v1/queues/{queue}/dead-letters:
-    parameters:
-      - $ref: "#/components/parameters/queue"
-    get:
-      summary: The queue's dead letters, counted by reason and destination
-      responses:
-        "200": {$ref: "#/components/responses/Json"}
-        default: {$ref: "#/components/responses/Failure"}
-  /keelmq/v1/queues/{queue}/replay:
-    parameters:
-      - $ref: "#/components/parameters/queue"
-    post:
-      summary: Replay the dead letters of one reason and destination
-      parameters:
-        - $ref: "#/components/parameters/csrf"
-        - {name: reason, in: query, required: true, schema: {type: integer}}
-        - {name: meant_for, in: query, required: true, schema: {type: string}}
-      responses:
-        "200": {$ref: "#/components/responses/Json"}
-        default: {$ref: "#/components/responses/Failure"}
   /metrics:
     get:
       summary: The metrics, for Prometheus

@@ -140,6 +140,22 @@ pub struct CertificateStatus {
     pub remedy: Option<String>,
 }
 
+/// The length in seconds of one [`Point`], and how many of them make a queue's history.
+pub const POINT_SECONDS: u64 = 20;
+pub const POINTS: u64 = 3600 / POINT_SECONDS;
+
+/// A queue during one interval of its history.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Point {
+    /// The greatest.
+    pub depth: u64,
+    pub rate_in: f32,
+    pub rate_out: f32,
+    /// Means. None if no message was delivered, or settled.
+    pub wait: Option<f32>,
+    pub consumer_time: Option<f32>,
+}
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Disk {
     pub free: u64,
@@ -172,6 +188,9 @@ pub struct QueueStatus {
     pub often_retried: u64,
     #[serde(default)]
     pub damaged: u64,
+    /// The messages that have a dead-letter header, whatever the queue's usage is now.
+    #[serde(default)]
+    pub dead_letters: u64,
     /// The dead letters that have expired.
     #[serde(default)]
     pub expired: u64,
@@ -199,6 +218,9 @@ pub struct QueueStatus {
     pub consumer_time: Option<Latency>,
     /// GET(DISABLED).
     pub refuses_gets: bool,
+    /// PUT(DISABLED).
+    #[serde(default)]
+    pub refuses_puts: bool,
     /// A transmission queue that no channel names.
     pub lacks_channel: bool,
     /// A lower MAXMSGL on the way to or from it.

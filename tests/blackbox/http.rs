@@ -287,7 +287,7 @@ async fn other_sites_pages_get_nowhere_and_users_rights_and_tls_apply() {
         ("DELETE", MESSAGE),
         ("POST", LEASES),
         ("GET", "/metrics"),
-        ("GET", "/keelmq/v1/queues/ORDERS/messages"),
+        ("GET", "/keelmq/v1/console/queues/ORDERS/messages"),
     ] {
         let told = site
             .call(method, path, &["-u", &ann])

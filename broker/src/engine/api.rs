@@ -316,7 +316,22 @@ pub struct Browse {
     /// The cursor from the last page, or 0.
     pub after: u64,
     pub count: u32,
-    pub bodies: bool,
+    pub bodies: Bodies,
+}
+
+/// How much of each body a browse brings.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bodies {
+    None,
+    /// The first of the parts in which a long body is stored.
+    Start,
+    Whole,
+}
+
+impl Bodies {
+    pub fn whole_if(are_wanted: bool) -> Self {
+        if are_wanted { Self::Whole } else { Self::None }
+    }
 }
 
 /// The messages that a redrive acts on.
@@ -545,7 +560,11 @@ pub enum Purpose {
     },
     Browse {
         standing: MessageStanding,
-        bodies: bool,
+        bodies: Bodies,
+        /// The cursor with which a browse goes on after this message.
+        place: u64,
+        /// The length of the whole body.
+        length: u32,
     },
     Transfer(Transfer),
 }

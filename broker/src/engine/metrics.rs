@@ -1,18 +1,20 @@
 //! The counters and timings of the queue manager and its objects, since the broker started.
 
 mod histograms;
+mod history;
 mod rates;
 
 use std::time::Duration;
 
 use foldhash::HashMap;
 pub use histograms::{Timeline, Timing};
+use history::History;
 use rates::Meter;
 
 use super::env::Counter;
 use super::store::Store;
 use crate::ids::{Id, ObjectId, QueueId};
-use crate::status::{Latency, Segment};
+use crate::status::{Latency, Point, Segment};
 
 #[derive(Debug)]
 pub struct Metrics {
@@ -33,6 +35,7 @@ struct ObjectMetrics {
     wait: Timing,
     consumer: Timing,
     activity: Activity,
+    history: History,
     /// None until the first look at the queue.
     interval: Option<Interval>,
 }
@@ -102,6 +105,7 @@ impl Metrics {
         let waited = self.age(store, arrival).saturating_sub(ago);
         let metrics = self.of(queue);
         metrics.wait.record(store.uptime(), waited);
+        metrics.history.note_wait(store.uptime(), waited);
         metrics.activity.last_get = Some(store.env.now().wall);
         let micros = waited.as_secs_f64() * 1e6;
         let [short, long] = metrics.activity.recent_waits.get_or_insert([micros; 2]);
@@ -111,7 +115,9 @@ impl Metrics {
     }
 
     pub fn note_handled(&mut self, store: &Store, queue: QueueId, took: Duration) {
-        self.of(queue).consumer.record(store.uptime(), took);
+        let metrics = self.of(queue);
+        metrics.consumer.record(store.uptime(), took);
+        metrics.history.note_consumer_time(store.uptime(), took);
         self.note_time(store, Segment::Consumer, took);
     }
 
@@ -131,8 +137,13 @@ impl Metrics {
         if seen.0 > interval.seen.0 {
             metrics.activity.last_put = Some(store.env.now().wall);
         }
-        interval.arrived += seen.0.saturating_sub(interval.seen.0);
-        interval.departed += seen.1.saturating_sub(interval.seen.1);
+        let arrived = seen.0.saturating_sub(interval.seen.0);
+        let departed = seen.1.saturating_sub(interval.seen.1);
+        metrics
+            .history
+            .note_flow(store.uptime(), arrived, departed, queue.depth);
+        interval.arrived += arrived;
+        interval.departed += departed;
         interval.greatest_depth = interval.greatest_depth.max(queue.depth);
         interval.seen = seen;
         metrics.mean_size = queue
@@ -148,6 +159,15 @@ impl Metrics {
     pub fn activity(&self, queue: QueueId) -> Activity {
         let metrics = self.objects.get(&queue.into());
         metrics.map(|metrics| metrics.activity).unwrap_or_default()
+    }
+
+    pub fn history(&self, store: &Store, queue: QueueId) -> Vec<Point> {
+        let unused = History::default();
+        let history = self
+            .objects
+            .get(&queue.into())
+            .map_or(&unused, |metrics| &metrics.history);
+        history.points(store.uptime(), store.depth(queue))
     }
 
     /// Returns the interval that it ends.

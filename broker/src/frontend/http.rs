@@ -18,7 +18,8 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use hyper::body::Incoming;
 use hyper::service::{Service as _, service_fn};
@@ -30,6 +31,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
 use self::failure::Failure;
+use self::requester::Requester;
 use self::site::{PATIENCE, SiteState};
 pub use self::site::{Settings, Site};
 use crate::server::acceptor::{HANDSHAKE_DEADLINE, RemotePeer};
@@ -161,12 +163,16 @@ fn ibm_routes() -> Router<Arc<Site>> {
 
 fn own_routes() -> Router<Arc<Site>> {
     Router::new()
-        .route("/status", get(console::status))
-        .route("/queues/{queue}/messages", get(console::messages))
-        .route("/queues/{queue}/dead-letters", get(console::dead_letters))
-        .route("/queues/{queue}/replay", post(console::replay))
+        .nest("/console", console::routes())
+        .route("/status", get(status))
         .route("/queues/{queue}/leases", post(leases::take))
         .route("/leases/{token}/{verb}", post(leases::settle))
+}
+
+async fn status(mut requester: Requester) -> Result<impl IntoResponse, Failure> {
+    let collecting = crate::server::status::as_json(requester.caller().clone());
+    let json = requester.run_durably(collecting).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json))
 }
 
 async fn no_such_route() -> Failure {

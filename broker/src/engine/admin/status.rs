@@ -11,8 +11,8 @@ use crate::engine::{Engine, Lender, Peer, routing};
 use crate::ids::ChannelId;
 use crate::objects::{ChannelDef, Namespace, Object, QueueDef, Rights};
 use crate::status::{
-    BlockingSubscription, ChannelStatus, Disk, LengthLimit, QueueStatus, Segment, Segments, Status,
-    UnitOwner, UnitStatus, Usage,
+    BlockingSubscription, ChannelStatus, Disk, LengthLimit, Point, QueueStatus, Segment, Segments,
+    Status, UnitOwner, UnitStatus, Usage,
 };
 
 const MAX_LISTED_UNITS: usize = 20;
@@ -129,6 +129,13 @@ impl Inspector<'_> {
         }
     }
 
+    /// The last hour of a local queue, oldest first. It is empty if there is no such queue.
+    pub fn queue_history(self, name: &str) -> Vec<Point> {
+        let Engine { store, metrics, .. } = self.engine;
+        let queue = self.catalog().find_queue(name);
+        queue.map_or_else(|_| Vec::new(), |queue| metrics.history(store, queue.id))
+    }
+
     pub(super) fn segment_bytes(self) -> u64 {
         self.engine.store.segment_bytes()
     }
@@ -164,6 +171,8 @@ impl Inspector<'_> {
             ready: contents.count(MessageStatus::Ready),
             delayed: contents.count(MessageStatus::Delayed),
             often_retried: contents.often_retried,
+            dead_letters: contents.dead_letters,
+            refuses_puts: !queue.object.policy.allows_put,
             refuses_gets: !queue.object.policy.allows_get,
             lacks_channel: queue.transmits && channels.senders_of(queue.name).next().is_none(),
             uncommitted: contents.uncommitted(),

@@ -6,7 +6,7 @@ use keelmq_protocol::limits::MAX_BROWSE;
 use keelmq_protocol::{Listed, MessageId, MessageRef, MessageStanding, Reason, Refusal, Selector};
 
 use super::placement;
-use crate::engine::api::{Browse, Call, Event, Purpose, Reply};
+use crate::engine::api::{Bodies, Browse, Call, Event, Purpose, Reply};
 use crate::engine::store::{Durable, MessageStatus, Slot, Store, Wanted, depths_of};
 use crate::ids::{ChannelId, QueueId};
 use crate::journal::QueuePosition;
@@ -107,7 +107,7 @@ pub fn browse(
         longest = longest.max(length);
         page.push(slot);
     }
-    if browse.bodies {
+    if browse.bodies == Bodies::Whole {
         placement::check_client_channel(store.catalog(), channel, longest)?;
     }
     let next = page
@@ -120,6 +120,8 @@ pub fn browse(
             let purpose = Purpose::Browse {
                 standing: standing_of(store.messages()[slot].status),
                 bodies: browse.bodies,
+                place: store.messages()[slot].place.0,
+                length: store.state().body_length(slot),
             };
             let event = store
                 .message_event(call.number, purpose, slot)

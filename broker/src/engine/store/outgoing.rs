@@ -7,7 +7,7 @@ use keelmq_protocol::Stamp;
 use keelmq_storage::Extent;
 
 use super::{Chunk, Durable, Slot, Store};
-use crate::engine::api::{Event, Logged, Outgoing, Purpose, Source};
+use crate::engine::api::{Bodies, Event, Logged, Outgoing, Purpose, Source};
 use crate::engine::env::News;
 use crate::journal::{Id, Subject};
 
@@ -46,9 +46,18 @@ impl Store {
             Some(extent) => Source::Log(pin(Subject::Message(entry.id), extent)),
             None => Source::Memory(Arc::clone(&messages.contents[&slot])),
         };
-        let has_body = !matches!(purpose, Purpose::Browse { bodies: false, .. });
+        let bodies = match purpose {
+            Purpose::Browse { bodies, .. } => bodies,
+            _ => Bodies::Whole,
+        };
+        let mut length = match bodies {
+            Bodies::None => 0,
+            Bodies::Start | Bodies::Whole => self.state.body_length(slot),
+        };
         let mut chunks = Vec::new();
-        if has_body && let Some(&body) = messages.bodies.get(&slot) {
+        if bodies != Bodies::None
+            && let Some(&body) = messages.bodies.get(&slot)
+        {
             for (index, chunk) in &self.state.bodies[&body].chunks {
                 chunks.push(match chunk {
                     Chunk::Logged(extent) => {
@@ -56,6 +65,13 @@ impl Store {
                     }
                     Chunk::Memory(bytes) => Source::Memory(bytes.clone()),
                 });
+                if bodies == Bodies::Start {
+                    length = match chunk {
+                        Chunk::Logged(extent) => extent.body_length(),
+                        Chunk::Memory(bytes) => bytes.len() as u32,
+                    };
+                    break;
+                }
             }
         }
         let mut counts = messages.counts(slot);
@@ -66,11 +82,7 @@ impl Store {
             stored: entry.id,
             content,
             chunks,
-            length: if has_body {
-                self.state.body_length(slot)
-            } else {
-                0
-            },
+            length,
             message_id: entry.message_id,
             persistent: entry.is_persistent(),
             priority: entry.priority,

@@ -8,7 +8,7 @@ use keelmq_protocol::{MessageStanding, Reason, Refusal, Selector};
 use keelmq_storage::Position;
 
 use super::{SelectionId, Slot, Store};
-use crate::engine::api::{Outgoing, Purpose};
+use crate::engine::api::{Bodies, Outgoing, Purpose};
 use crate::engine::timers::Timer;
 use crate::ids::{Id, QueueId};
 use crate::selector::Expression;
@@ -172,7 +172,9 @@ impl Store {
     ) -> Scan {
         let purpose = Purpose::Browse {
             standing: MessageStanding::Ready,
-            bodies: false,
+            bodies: Bodies::None,
+            place: 0,
+            length: 0,
         };
         let mut after = Position::default();
         let slots = self.state.begin_scan(queue, selection).into_iter();

@@ -10,7 +10,7 @@ use super::bridge::Context;
 use super::calls::Awaited;
 use super::consumers::Delivered;
 use super::source::Request;
-use crate::engine::{Browse, Operation, Reply};
+use crate::engine::{Bodies, Browse, Operation, Reply};
 
 pub struct Browser {
     id: LinkId,
@@ -47,7 +47,7 @@ impl Browser {
             selector: Default::default(),
             after,
             count,
-            bodies: true,
+            bodies: Bodies::Whole,
         };
         context
             .calls

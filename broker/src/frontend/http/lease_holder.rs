@@ -105,7 +105,7 @@ impl Lease {
     }
 }
 
-fn random_token() -> String {
+pub fn random_token() -> String {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).expect("the system's random source worked at start");
     format!("{:032x}", u128::from_le_bytes(bytes))

@@ -16,7 +16,7 @@ use super::failure::Failure;
 use super::headers::{self, Version};
 use super::requester::{Browsed, Requester};
 use super::site::{Site, SiteState};
-use crate::engine::Settlement;
+use crate::engine::{Bodies, Settlement};
 
 const DEFAULT_LISTED: usize = 10;
 const MAX_LISTED: usize = 10_000;
@@ -121,7 +121,7 @@ pub async fn browse(
     let mut response = StatusCode::NO_CONTENT.into_response();
     let show = |found: Browsed| response = headers::response_of(&found.message, version);
     requester
-        .browse(selection.selector()?, true, 1, show)
+        .browse(selection.selector()?, Bodies::Whole, 1, show)
         .await?;
     Ok(response)
 }
@@ -168,7 +168,7 @@ pub async fn list(
         entries.push(entry);
     };
     requester
-        .browse(selection.selector()?, false, limit, add)
+        .browse(selection.selector()?, Bodies::None, limit, add)
         .await?;
     Ok(Json(json!({ "messages": entries })))
 }

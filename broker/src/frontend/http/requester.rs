@@ -9,15 +9,15 @@ use bytes::Bytes;
 use keelmq_client::Received;
 use keelmq_protocol::limits::MAX_BROWSE;
 use keelmq_protocol::{
-    Address, Continuity, Descriptor, MessageId, MessageStanding, PutOptions, PutTarget, Quoted,
-    Reason, Refusal, Selector, SessionId, check_topic,
+    Address, Continuity, Descriptor, Listed, MessageId, MessageStanding, PutOptions, PutTarget,
+    Quoted, Reason, Refusal, Selector, SessionId, check_topic,
 };
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::failure::Failure;
 use crate::engine::{
-    Browse, DisconnectReason, Event, OpenTarget, Operation, Purpose, Put, Reply, Settlement,
+    Bodies, Browse, DisconnectReason, Event, OpenTarget, Operation, Purpose, Put, Reply, Settlement,
 };
 use crate::objects::HTTP_CHANNEL;
 use crate::selector::Expression;
@@ -45,11 +45,18 @@ pub struct Delivery {
 pub struct Browsed {
     pub standing: MessageStanding,
     pub message: Received,
+    /// The broker's own number for it.
+    pub stored: u64,
+    /// The cursor with which a browse goes on after it.
+    pub place: u64,
+    /// The length of its whole body.
+    pub length: u32,
 }
 
 enum Answer {
     Reply(Reply),
     Message(Purpose, Received),
+    Browsed(Browsed),
 }
 
 /// The broker has ended the connection.
@@ -221,7 +228,7 @@ impl Requester {
     pub async fn browse(
         &mut self,
         selector: Selector,
-        bodies: bool,
+        bodies: Bodies,
         limit: usize,
         mut visit: impl FnMut(Browsed),
     ) -> Result<(), Failure> {
@@ -232,7 +239,6 @@ impl Requester {
         while left > 0
             && let Some(after) = cursor
         {
-            let number = self.next_number();
             let page = Browse {
                 handle: HANDLE,
                 selector: selector.clone(),
@@ -241,21 +247,53 @@ impl Requester {
                 bodies,
             };
             count = MAX_BROWSE.min(2 * count);
-            self.submit(number, Operation::Browse(page)).await?;
-            cursor = loop {
-                match self.answer(number).await? {
-                    Answer::Message(Purpose::Browse { .. }, _) if left == 0 => {}
-                    Answer::Message(Purpose::Browse { standing, .. }, message) => {
-                        left -= 1;
-                        visit(Browsed { standing, message });
-                    }
-                    Answer::Reply(Reply::BrowseEnd { next }) => break next,
-                    Answer::Reply(Reply::Refused(refusal)) => return Err(refusal.into()),
-                    _ => return Err(Failure::unexpected_answer()),
+            let visit_wanted = |browsed| {
+                if left > 0 {
+                    left -= 1;
+                    visit(browsed);
                 }
             };
+            cursor = self.browse_page(page, visit_wanted).await?;
         }
         Ok(())
+    }
+
+    /// Returns the cursor of the next page, if there is one.
+    pub async fn browse_page(
+        &mut self,
+        page: Browse,
+        mut visit: impl FnMut(Browsed),
+    ) -> Result<Option<u64>, Failure> {
+        let number = self.next_number();
+        self.submit(number, Operation::Browse(page)).await?;
+        loop {
+            match self.answer(number).await? {
+                Answer::Browsed(browsed) => visit(browsed),
+                Answer::Reply(Reply::BrowseEnd { next }) => return Ok(next),
+                Answer::Reply(Reply::Refused(refusal)) => return Err(refusal.into()),
+                _ => return Err(Failure::unexpected_answer()),
+            }
+        }
+    }
+
+    /// Shows `visit` the open queue's messages, without reading any, until it returns false. Returns whether it saw all.
+    pub async fn list(&mut self, mut visit: impl FnMut(Listed) -> bool) -> Result<bool, Failure> {
+        let mut cursor = Some(0);
+        while let Some(after) = cursor {
+            let list = Operation::List {
+                handle: HANDLE,
+                message_id: None,
+                after,
+            };
+            let Reply::Listed { messages, next } = self.call(list).await? else {
+                return Err(Failure::unexpected_answer());
+            };
+            if !messages.into_iter().all(&mut visit) {
+                return Ok(false);
+            }
+            cursor = next;
+        }
+        Ok(true)
     }
 
     /// Submits an operation that has one reply. A refusal is returned as the error.
@@ -332,7 +370,7 @@ impl Requester {
         match self.answer(number).await? {
             Answer::Reply(Reply::Refused(refusal)) => Err(refusal.into()),
             Answer::Reply(reply) => Ok(reply),
-            Answer::Message(..) => Err(Failure::unexpected_answer()),
+            Answer::Message(..) | Answer::Browsed(_) => Err(Failure::unexpected_answer()),
         }
     }
 
@@ -352,7 +390,21 @@ impl Requester {
                     let (stamp, descriptor) =
                         message.describe(envelope, self.caller.engine().qmgr_name());
                     let received = Received::from_parts(stamp, descriptor, body);
-                    return Ok(Answer::Message(message.purpose, received));
+                    return Ok(match message.purpose {
+                        Purpose::Browse {
+                            standing,
+                            place,
+                            length,
+                            ..
+                        } => Answer::Browsed(Browsed {
+                            standing,
+                            message: received,
+                            stored: message.stored.0,
+                            place,
+                            length,
+                        }),
+                        purpose => Answer::Message(purpose, received),
+                    });
                 }
                 // The reply to the connect is the only other event that comes.
                 Item::Event(_) | Item::Part(_) => {}

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::TryStreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::console::Plans;
 use super::failure::Failure;
 use super::lease_holder::Leases;
 use crate::frontend::admin::commands::Commands;
@@ -32,6 +33,7 @@ pub struct Site {
     pub(super) acceptor: Acceptor,
     pub(super) commands: Arc<Commands>,
     pub(super) leases: Leases,
+    pub(super) plans: Plans,
     room_for_bodies: Semaphore,
 }
 
@@ -50,6 +52,7 @@ impl Site {
             acceptor,
             commands,
             leases: Leases::default(),
+            plans: Plans::default(),
             room_for_bodies: Semaphore::new(MAX_BODIES),
         }
     }

@@ -9,8 +9,8 @@ use keelmq_protocol::{
 };
 
 use crate::engine::{
-    Browse, Cancel, Chosen, Connected, Consume, Credit, Demand, Event, Flow, OpenTarget, Operation,
-    Outgoing, Purpose, Put, Reply, Resolution, Settlement, Subscribe,
+    Bodies, Browse, Cancel, Chosen, Connected, Consume, Credit, Demand, Event, Flow, OpenTarget,
+    Operation, Outgoing, Purpose, Put, Reply, Resolution, Settlement, Subscribe,
 };
 use crate::frontend::encode::Encode;
 use crate::journal::Envelope;
@@ -299,7 +299,7 @@ fn translate_request(request: Request, body: Body) -> Translated {
             selector,
             after,
             count,
-            bodies,
+            bodies: Bodies::whole_if(bodies),
         }),
         Request::List {
             handle,

@@ -104,6 +104,8 @@ pub struct Queue {
     pub departed: u64,
     /// The messages that have been retried on it [`OFTEN_RETRIED`] times or more, and are not parked.
     pub often_retried: u64,
+    /// The messages that have a dead-letter header.
+    pub dead_letters: u64,
     /// Whether it is among the state's touched queues.
     pub is_touched: bool,
     by_status: [u64; MessageStatus::COUNT],
@@ -131,6 +133,7 @@ impl Queue {
             bytes: 0,
             departed: 0,
             often_retried: 0,
+            dead_letters: 0,
             is_touched: false,
             by_status: Default::default(),
             ready_by_priority: Default::default(),
@@ -193,6 +196,9 @@ impl Queue {
             && messages.retries_here(slot) >= OFTEN_RETRIED
         {
             add(&mut self.often_retried);
+        }
+        if messages.dead_letter_header(slot).is_some() {
+            add(&mut self.dead_letters);
         }
         if !entry.place.is_in_front() {
             add(&mut self.by_priority[priority]);
