@@ -300,8 +300,6 @@ impl Parts {
         self.handle
             .spawn_for_each_engine(|engine| async move { engine.run_timers().await });
         self.handle
-            .spawn_for_each_engine(|engine| async move { engine.run_busy_poll().await });
-        self.handle
             .spawn_for_each_engine(|engine| engine.run_scans());
         let routes = Arc::clone(&self.routes);
         let acceptor = self.acceptor.clone();

@@ -5,7 +5,6 @@
 pub mod acceptor;
 mod audit;
 pub mod auth;
-mod busy_poll;
 mod clock;
 mod compactor;
 pub mod config;

@@ -4,7 +4,6 @@
 //! Nothing under the lock touches a socket or the disk.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -15,7 +14,6 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::audit::{AuditLog, RecordKind};
-use super::busy_poll::BusyPoll;
 use super::clock::Clock;
 use super::group::refusal_for;
 use super::health::Health;
@@ -79,8 +77,6 @@ pub struct SharedEngine {
     wake_compactor: Condvar,
     synced: Condvar,
     all_disconnected: Condvar,
-    /// Set with each wake of the writer, which may be polling this instead of sleeping.
-    write_wanted: AtomicBool,
     stopping: CancellationToken,
     /// None for a single broker.
     term: Option<Term>,
@@ -91,7 +87,6 @@ pub struct SharedEngine {
     qmgr_name: Arc<str>,
     piece_length: usize,
     pub(super) health: Health,
-    pub(super) busy_poll: BusyPoll,
 }
 
 impl SharedEngine {
@@ -124,14 +119,12 @@ impl SharedEngine {
             wake_compactor: Condvar::new(),
             synced: Condvar::new(),
             all_disconnected: Condvar::new(),
-            write_wanted: AtomicBool::new(false),
             stopping,
             term,
             admitting: CancellationToken::new(),
             audit,
             reader,
             health: Health::default(),
-            busy_poll: BusyPoll::default(),
         }
     }
 
@@ -203,7 +196,6 @@ impl SharedEngine {
         drop(guard);
 
         if needs_write {
-            self.write_wanted.store(true, Ordering::Relaxed);
             self.wake_writer.notify_one();
         }
         for notice in notices {
@@ -428,10 +420,6 @@ impl SharedEngine {
             }
         }
     }
-
-    pub async fn run_busy_poll(&self) {
-        self.busy_poll.run(|| self.uptime()).await;
-    }
 }
 
 /// For the writer and compactor threads, and for others that may block.
@@ -441,8 +429,6 @@ impl SharedEngine {
         let began_segment = position.segment() != locked.engine.synced_to().segment();
         locked.engine.synced(position);
         locked.engine.note_time(Segment::Sync, took);
-        self.write_wanted
-            .store(locked.engine.needs_write(), Ordering::Relaxed);
         if began_segment || locked.engine.oldest_segment_is_empty() {
             locked.compactor_has_work = true;
             self.wake_compactor.notify_one();
@@ -452,18 +438,16 @@ impl SharedEngine {
         self.synced.notify_all();
     }
 
-    /// A hint that [`Self::next_frame`] would not block. It takes no lock.
-    pub(super) fn is_write_wanted(&self) -> bool {
-        self.write_wanted.load(Ordering::Relaxed)
-    }
-
-    /// Blocks until a frame is worth a sync, for at most `patience`. Returns whether one is.
-    pub(super) fn wait_for_frame(&self, patience: Duration) -> bool {
+    /// As [`Self::next_frame`], but it also gives `None` once `patience` is over.
+    pub(super) fn next_frame_within(&self, patience: Duration) -> Option<Frame> {
         let mut locked = self.locked.lock();
         let waited = self
             .wake_writer
             .wait_while_for(&mut locked, Locked::writer_is_idle, patience);
-        !waited.timed_out()
+        if waited.timed_out() {
+            return None;
+        }
+        locked.engine.take_frame()
     }
 
     /// Blocks until a frame is worth a sync. `None` ends the writer.
