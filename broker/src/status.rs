@@ -72,6 +72,9 @@ pub struct Status {
     pub qmgr: String,
     pub version: String,
     pub uptime: f64,
+    /// The part of the uptime in which the engine was at work.
+    #[serde(default)]
+    pub busy_time: f64,
     pub connections: u64,
     pub log_bytes: u64,
     pub disk: Option<Disk>,

@@ -41,6 +41,8 @@ struct Locked {
     dials: Vec<(Dial, Arc<Mailbox>)>,
     compactor_has_work: bool,
     is_log_closed: bool,
+    /// How long the lock has been held for operations, timers and syncs.
+    held: Duration,
 }
 
 impl Locked {
@@ -109,6 +111,7 @@ impl SharedEngine {
                 dials: Vec::new(),
                 compactor_has_work: false,
                 is_log_closed: false,
+                held: Duration::ZERO,
             }),
             started,
             wake_timers: Notify::new(),
@@ -139,6 +142,11 @@ impl SharedEngine {
 
     pub fn uptime(&self) -> Duration {
         self.started.elapsed()
+    }
+
+    /// The engine does one thing at a time. So it is at its limit when this grows as fast as the uptime.
+    pub fn busy_time(&self) -> Duration {
+        self.locked.lock().held
     }
 
     pub fn check_health(&self) -> Result<(), String> {
@@ -186,13 +194,15 @@ impl SharedEngine {
             _ = term.leadership.check_lease();
         }
         let locked = &mut *guard;
-        locked.engine.set_time(locked.clock.now());
+        let now = locked.clock.now();
+        locked.engine.set_time(now);
         let result = work(locked);
         locked.engine.follow_up();
         self.wake_background_work(locked);
         locked.deliver_events();
         let needs_write = locked.engine.needs_write();
         let notices = locked.engine.take_notices();
+        locked.held += self.uptime().saturating_sub(now.uptime);
         drop(guard);
 
         if needs_write {
@@ -426,6 +436,7 @@ impl SharedEngine {
 impl SharedEngine {
     pub(super) fn report_sync(&self, position: Position, took: Duration) {
         let mut locked = self.locked.lock();
+        let began = self.uptime();
         let began_segment = position.segment() != locked.engine.synced_to().segment();
         locked.engine.synced(position);
         locked.engine.note_time(Segment::Sync, took);
@@ -433,6 +444,7 @@ impl SharedEngine {
             locked.compactor_has_work = true;
             self.wake_compactor.notify_one();
         }
+        locked.held += self.uptime() - began;
         drop(locked);
         self.wake_timers.notify_one();
         self.synced.notify_all();

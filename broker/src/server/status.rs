@@ -23,6 +23,7 @@ pub async fn render<T: Send + 'static>(
         let engine = Arc::as_ref(caller.engine());
         let mut status = collect_status(&mut &*engine, caller.peer())?;
         status.log_fault = engine.check_health().err().or(status.log_fault);
+        status.busy_time = engine.busy_time().as_secs_f64();
         status.tls = tls;
         status.group = engine.term().map(|term| term.member.status());
         status.loopback_fault = lookup_fault().map(str::to_owned);

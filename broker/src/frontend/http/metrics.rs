@@ -29,6 +29,7 @@ type Histogram<T> = (&'static str, &'static str, fn(&T) -> &Option<Latency>);
 #[rustfmt::skip]
 const OF_QMGR: &[Metric<Status>] = &[
     ("uptime_seconds", "The time since the broker started.", |status| status.uptime),
+    ("busy_seconds_total", "The time for which the engine was at work. A rate near 1 is its limit.", |status| status.busy_time),
     ("connections", "Clients that are connected.", |status| status.connections as f64),
     ("accepting_puts", "0 while the log takes no messages.", |status| status.log_fault.is_none().into()),
     ("log_bytes", "What the log's segments take.", |status| status.log_bytes as f64),
