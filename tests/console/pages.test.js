@@ -19,11 +19,11 @@ test("ten findings leave the queues in view, and a redraw keeps the selection an
   assert.ok((await card("Queues").locator("tbody tr").first().boundingBox()).y < 700);
   await picture("overview");
 
+  await page.locator("summary").click();
   const command = await page.locator(".findings code").first().textContent();
   await page.locator(".findings .copy").first().click();
   assert.equal(await page.evaluate(() => navigator.clipboard.readText()), command);
 
-  await page.locator("summary").click();
   await page.getByRole("link", { name: "ORDERS" }).focus();
   await page.locator(".totals dd").last().evaluate((uptime) => getSelection().selectAllChildren(uptime));
   const selected = await page.evaluate(() => String(getSelection()));

@@ -85,7 +85,7 @@ export async function openConsole(context, { url }, hash = "", user = "") {
     /** @param {string} name */
     async signIn(name, password = PASSWORD) {
       if ((await dialog.count()) === 0) await page.locator("#account").click();
-      await dialog.getByLabel("User").fill(name);
+      await dialog.getByLabel("User", { exact: true }).fill(name);
       await dialog.getByLabel("Password").fill(password);
       await page.keyboard.press("Enter");
     },
