@@ -9,7 +9,8 @@ use keelmq_client::Message;
 use keelmq_harness::{BrokerProcess, FlashSale, numbered_body};
 use tokio::try_join;
 
-use crate::loads::{BANDWIDTH, LARGE, P50, P99, RATE, SMALL, latencies, paced};
+use crate::contest::warm_up;
+use crate::loads::{BANDWIDTH, LARGE, P50, P99, RATE, SMALL, latencies, paced, through};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::Report;
 use crate::systems::{Keelmq, KeelmqSender, QUEUE, System, WINDOW};
@@ -56,6 +57,37 @@ pub async fn non_persistent(setup: &Setup, report: &mut Report) -> anyhow::Resul
         "round trips at p50",
         report.median(Keelmq::NAME, P50) / report.median("round trip", P50),
         AtMost(2.0),
+    );
+    Ok(())
+}
+
+/// The engine does one thing at a time, so this share bounds what more cores can give.
+pub async fn lock_share(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
+    const SHARE: &str = "% of its CPU time under the lock";
+    let keelmq = setup.keelmq().await?;
+    warm_up(setup, &keelmq).await?;
+    let admin = keelmq.broker.connect().await?;
+    let busy_time = async || {
+        let status: serde_json::Value = serde_json::from_str(&admin.status().await?)?;
+        status["busy_time"]
+            .as_f64()
+            .context("the status has no busy time")
+    };
+    for _ in 0..setup.rounds {
+        let before = busy_time().await?;
+        let cpu = keelmq.cpu_time()?;
+        let readings = through(&keelmq, Traffic::lasting(SMALL, setup.length)).await?;
+        let cpu = (keelmq.cpu_time()? - cpu).as_secs_f64();
+        report.add(Keelmq::NAME, readings);
+        report.add(
+            Keelmq::NAME,
+            [(SHARE, 100.0 * (busy_time().await? - before) / cpu)],
+        );
+    }
+    report.hold(
+        SHARE,
+        report.median(Keelmq::NAME, SHARE),
+        AtMost(100.0 / 3.0),
     );
     Ok(())
 }
@@ -110,6 +142,8 @@ pub async fn bystander(setup: &Setup, report: &mut Report) -> anyhow::Result<()>
         let keelmq = setup.keelmq().await?;
         let broker = &keelmq.broker;
         broker.mqsc("ALTER QMGR MAXMSGL(100MB)\nDEFINE QLOCAL(KEPT)\nDEFINE QLOCAL(GONE) MAXMSGL(100MB) MAXDEPTH(99999)").await?;
+        // A new folder's spare files are still being zeroed, which would raise the latency at rest.
+        warm_up(setup, &keelmq).await?;
         // The disk may still be discarding the last round's files.
         tokio::time::sleep(Duration::from_secs(2)).await;
         let at_rest = async {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::loads::{self, BANDWIDTH, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
+use crate::loads::{self, BANDWIDTH, CPU, LARGE, Load, P99, PEAK, RATE, RESTART, SMALL};
 use crate::report::Bound::{AtLeast, AtMost};
 use crate::report::{Bound, Report};
 use crate::systems::{Keelmq, KeelmqGroup, OverAmqp, Peer, System};
@@ -14,6 +14,7 @@ use crate::{Setup, limits};
 
 /// Enough to wrap every system's log several times.
 const WARM_UP_BYTES: usize = 200 << 20;
+pub const BARE: &str = "a bare server";
 const FAR: Duration = Duration::from_millis(20);
 /// Messages a second, if each batch of 50 waited so long for its confirmation.
 const STOP_AND_WAIT: f64 = 2500.0;
@@ -31,11 +32,8 @@ impl<'a> Contest<'a> {
     }
 
     async fn warmed_up(setup: &'a Setup, systems: Vec<Box<dyn System>>) -> anyhow::Result<Self> {
-        for system in systems.iter().filter(|_| setup.warm_up) {
-            loads::through(&**system, Traffic::of_count(LARGE, WARM_UP_BYTES / LARGE))
-                .await
-                .context(system.name())?;
-            settle(&**system, &setup.scratch).await?;
+        for system in &systems {
+            warm_up(setup, &**system).await?;
         }
         Ok(Self { setup, systems })
     }
@@ -98,51 +96,73 @@ impl<'a> Contest<'a> {
 
     pub async fn lone_puts(&self, report: &mut Report) -> anyhow::Result<()> {
         self.rounds(report, Load::Puts { connections: 1 }, |report, scratch| {
-            let units = ["µs for a sync", "µs for a round trip", "of both a second"];
-            report.add("limit", units.into_iter().zip(limits::lone_puts(scratch)?));
+            report.add(
+                BARE,
+                [(RATE, limits::bare_server(scratch, self.setup.length)?)],
+            );
             Ok(())
         })
         .await?;
-        hold_against_best(report, self.others(), RATE, AtLeast(1.25));
-        let share = report.median(Keelmq::NAME, RATE) / report.median("limit", "of both a second");
-        report.hold("share of the limit", share, AtLeast(0.7));
+        hold_against(report, BARE, RATE, AtLeast(0.9));
+        hold_against(report, "beanstalkd", CPU, AtMost(1.3));
+        Ok(())
+    }
+
+    pub async fn many_producers(&self, report: &mut Report) -> anyhow::Result<()> {
+        self.race(report, Load::Puts { connections: 64 }, 1.5)
+            .await?;
+        hold_against(report, "Redis", CPU, AtMost(1.0));
+        Ok(())
+    }
+
+    /// W8 is the same load on a queue with a backout threshold, and takes its turns with the others.
+    pub async fn small_bodies(&mut self, report: &mut Report) -> anyhow::Result<()> {
+        let guarded = self.setup.keelmq().await?.with_backout_queue().await?;
+        warm_up(self.setup, &guarded).await?;
+        self.systems.push(Box::new(guarded));
+        let raced = self.race(report, Load::Through { size: SMALL }, 7.0).await;
+        self.systems.pop();
+        raced?;
+        let share = report.median(Keelmq::GUARDED, RATE) / report.median(Keelmq::NAME, RATE);
+        report.hold("W8, as a share of W3", share, AtLeast(0.9));
         Ok(())
     }
 
     pub async fn large_bodies(&self, report: &mut Report) -> anyhow::Result<()> {
         self.rounds(report, Load::Through { size: LARGE }, |report, scratch| {
             report.add(
-                "synced appends",
-                [(BANDWIDTH, limits::append_bandwidth(scratch)?)],
-            );
-            report.add(
                 "synced overwrites",
                 [(BANDWIDTH, limits::overwrite_bandwidth(scratch)?)],
             );
-            report.add("loopback relay", [(BANDWIDTH, limits::relay_bandwidth()?)]);
             Ok(())
         })
         .await?;
-        hold_against_best(report, self.others(), RATE, AtLeast(1.5));
-        let limit = report
-            .median("synced appends", BANDWIDTH)
-            .min(report.median("loopback relay", BANDWIDTH));
-        let share = report.median(Keelmq::NAME, RATE) * LARGE as f64 / f64::from(1 << 20) / limit;
-        report.hold("share of the lower limit", share, AtLeast(0.7));
+        let bandwidth = report.median(Keelmq::NAME, RATE) * LARGE as f64 / f64::from(1 << 20);
+        let share = bandwidth / report.median("synced overwrites", BANDWIDTH);
+        // No broker can be faster than the disk, so coming near it meets the target too.
+        if share >= 0.9 {
+            report.hold("share of the disk's synced overwrites", share, AtLeast(0.9));
+        } else {
+            hold_against_best(report, self.others(), RATE, AtLeast(3.0));
+        }
         Ok(())
     }
 
+    /// A p99 varies much, so it has to be the lowest in each of three runs.
     pub async fn latency(&self, report: &mut Report) -> anyhow::Result<()> {
-        self.rounds(
-            report,
-            Load::Paced {
-                size: LARGE,
-                per_second: 800,
-            },
-            |_, _| Ok(()),
-        )
-        .await?;
-        hold_against_best(report, self.others(), P99, AtMost(1.0));
+        for run in 1..=3 {
+            report.begin_part(format!("Latency {run}"));
+            self.rounds(
+                report,
+                Load::Paced {
+                    size: LARGE,
+                    per_second: 800,
+                },
+                |_, _| Ok(()),
+            )
+            .await?;
+            hold_against_best(report, self.others(), P99, AtMost(1.0));
+        }
         Ok(())
     }
 
@@ -150,8 +170,19 @@ impl<'a> Contest<'a> {
         self.systems[1..]
             .iter()
             .map(|system| system.name())
-            .filter(|name| *name != Keelmq::BASELINE)
+            .filter(|name| ![Keelmq::BASELINE, Keelmq::GUARDED].contains(name))
     }
+}
+
+pub async fn warm_up(setup: &Setup, system: &dyn System) -> anyhow::Result<()> {
+    if !setup.warm_up {
+        return Ok(());
+    }
+    let traffic = Traffic::of_count(LARGE, WARM_UP_BYTES / LARGE);
+    loads::through(system, traffic)
+        .await
+        .context(system.name())?;
+    settle(system, &setup.scratch).await
 }
 
 /// Lets a system's background work end, so that the next does not pay for it.
@@ -164,6 +195,13 @@ async fn settle(system: &dyn System, scratch: &Path) -> anyhow::Result<()> {
         }
     }
     Ok(rustix::fs::syncfs(std::fs::File::open(scratch)?)?)
+}
+
+/// A subject that did not take part counts as a miss.
+fn hold_against(report: &mut Report, subject: &str, unit: &str, bound: Bound) {
+    let theirs = report.find(subject, unit).unwrap_or(f64::NAN);
+    let ratio = report.median(Keelmq::NAME, unit) / theirs;
+    report.hold(format!("ratio to {subject}, in {unit}"), ratio, bound);
 }
 
 fn hold_against_best(
@@ -209,20 +247,8 @@ pub async fn backlog(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
         );
         others.push(system.name());
     }
-    hold_against_best(report, others.into_iter(), RESTART, AtMost(1.0));
-    report.hold(PEAK, report.median(Keelmq::NAME, PEAK), AtMost(48.0));
-    Ok(())
-}
-
-pub async fn backout_threshold(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
-    let guarded = setup.keelmq().await?.with_backout_queue().await?;
-    let name = guarded.name();
-    let contest = Contest::among(setup, vec![Box::new(guarded)]).await?;
-    contest
-        .rounds(report, Load::Through { size: SMALL }, |_, _| Ok(()))
-        .await?;
-    let share = report.median(name, RATE) / report.median(Keelmq::NAME, RATE);
-    report.hold("share of W3", share, AtLeast(0.8));
+    hold_against_best(report, others.into_iter(), RESTART, AtMost(0.5));
+    report.hold(PEAK, report.median(Keelmq::NAME, PEAK), AtMost(36.0));
     Ok(())
 }
 
@@ -295,11 +321,8 @@ pub async fn groups(setup: &Setup, report: &mut Report) -> anyhow::Result<()> {
         ("W3", Load::Through { size: SMALL }, 3.0),
         ("W4", Load::Through { size: LARGE }, 1.5),
     ];
-    for (index, (name, load, target)) in races.into_iter().enumerate() {
-        if index > 0 {
-            report.print_workload();
-        }
-        report.workload = format!("Group {name}");
+    for (name, load, target) in races {
+        report.begin_part(format!("Group {name}"));
         contest.race(report, load, target).await?;
     }
     Ok(())

@@ -9,10 +9,10 @@ use keelmq_harness::{BrokerProcess, numbered_body};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 
-use crate::loads::PEAK;
+use crate::loads::{PEAK, RESTART};
 use crate::report::Bound::AtMost;
 use crate::report::{Report, percentile};
-use crate::systems::KeelmqSender;
+use crate::systems::{Keelmq, KeelmqSender};
 use crate::traffic::Traffic;
 
 const DEPTH: usize = 2_000_000;
@@ -62,12 +62,22 @@ pub async fn measure(binary: &Path, scratch: &Path, report: &mut Report) -> anyh
             ("ms at the whole depth", whole),
         ],
     );
-    // Twice the depth in twice the time, with room for noise and for caches that no longer fit.
+    // Twice the depth in twice the time, with a tenth for noise.
     report.hold(
         "restart, as a ratio to that at half the depth",
         whole / half,
-        AtMost(3.0),
+        AtMost(2.2),
     );
+    let of_w5 = report.figures.iter().find(|figure| {
+        (&*figure.workload, figure.subject, figure.unit) == ("W5", Keelmq::NAME, RESTART)
+    });
+    if let Some(of_w5) = of_w5.map(|figure| figure.median) {
+        report.hold(
+            "restart, as a ratio to that of W5",
+            whole / of_w5,
+            AtMost(7.0),
+        );
+    }
     report.hold(PEAK, peak_mib, AtMost(256.0));
 
     let mut broker = BrokerProcess::start(binary, scratch, &[])?;

@@ -1,17 +1,17 @@
 //! What the disk and the loopback can do with no broker in the way.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+use rustix::io::{ReadWriteFlags, pwritev2};
 
-use crate::loads::{LARGE, SMALL};
+use crate::loads::SMALL;
 use crate::report::percentile;
 
 const LENGTH: Duration = Duration::from_millis(300);
@@ -53,22 +53,42 @@ impl Overwriter {
 
     fn sync(&self, index: usize, size: usize) -> std::io::Result<()> {
         let aligned = &self.memory[self.memory.as_ptr().align_offset(BLOCK)..];
-        self.file
-            .write_all_at(&aligned[..size], (index * size % FILE_BYTES) as u64)?;
-        self.file.sync_data()
+        let offset = (index * size % FILE_BYTES) as u64;
+        let written = pwritev2(
+            &self.file,
+            &[IoSlice::new(&aligned[..size])],
+            offset,
+            ReadWriteFlags::DSYNC,
+        )?;
+        if written < size {
+            return Err(std::io::ErrorKind::WriteZero.into());
+        }
+        Ok(())
     }
 }
 
-/// Puts a second, if each took one sync and one round trip and nothing else.
-pub fn lone_puts(scratch: &Path) -> std::io::Result<[f64; 3]> {
+/// Puts a second of a server that only reads 1 KiB, writes one synced block and answers, all on one thread.
+pub fn bare_server(scratch: &Path, length: Duration) -> std::io::Result<f64> {
     let disk = Overwriter::new(scratch)?;
-    let (near, far) = tcp_pair()?;
-    let [sync, round_trip] = [
-        times(|index| disk.sync(index, BLOCK))?,
-        round_trips(near, far, Duration::ZERO)?,
-    ]
-    .map(|times| 1e6 / per_second(&times));
-    Ok([sync, round_trip, 1e6 / (sync + round_trip)])
+    let (mut client, mut server) = tcp_pair()?;
+    let serving = std::thread::spawn(move || {
+        let (mut body, mut index) = ([0; SMALL], 0);
+        while server.read_exact(&mut body).is_ok() {
+            disk.sync(index, BLOCK)?;
+            server.write_all(&[1])?;
+            index += 1;
+        }
+        std::io::Result::Ok(())
+    });
+    let (started, mut puts) = (Instant::now(), 0.0);
+    while started.elapsed() < length {
+        client.write_all(&[7; SMALL])?;
+        client.read_exact(&mut [0])?;
+        puts += 1.0;
+    }
+    let rate = puts / started.elapsed().as_secs_f64();
+    drop(client);
+    serving.join().expect("it does not panic").map(|()| rate)
 }
 
 /// The p99 of a small sync in µs, while another thread syncs 256 KiB at a time, as keelmq does.
@@ -95,27 +115,10 @@ fn append(mut file: &File, bytes: &[u8]) -> std::io::Result<()> {
     file.sync_data()
 }
 
-/// MiB a second, in synced appends of 1 MiB.
-pub fn append_bandwidth(scratch: &Path) -> std::io::Result<f64> {
-    let (file, bytes) = (tempfile::tempfile_in(scratch)?, vec![7; MIB]);
-    Ok(per_second(&times(|_| append(&file, &bytes))?))
-}
-
-/// The same over blocks that were written before, as keelmq writes.
+/// MiB a second, in synced writes of 1 MiB over blocks that were written before, as keelmq writes.
 pub fn overwrite_bandwidth(scratch: &Path) -> std::io::Result<f64> {
     let disk = Overwriter::new(scratch)?;
     Ok(per_second(&times(|index| disk.sync(index, MIB))?))
-}
-
-/// MiB a second from one thread, through a second that only copies, to a third.
-pub fn relay_bandwidth() -> std::io::Result<f64> {
-    let ((mut producer, mut inward), (mut outward, mut consumer)) = (tcp_pair()?, tcp_pair()?);
-    let copy = |from: &mut TcpStream, to: &mut dyn Write| {
-        std::io::copy(&mut std::io::BufReader::with_capacity(MIB / 4, from), to)
-    };
-    std::thread::spawn(move || copy(&mut inward, &mut outward));
-    std::thread::spawn(move || copy(&mut consumer, &mut std::io::sink()));
-    Ok(per_second(&times(|_| producer.write_all(&[7; LARGE]))?) * LARGE as f64 / MIB as f64)
 }
 
 /// The median round trip through a Unix socket in µs, with one begun at each `interval`.

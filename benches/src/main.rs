@@ -5,6 +5,7 @@ mod chart;
 mod contest;
 mod depth;
 mod failover;
+mod leases;
 mod limits;
 mod loads;
 mod report;
@@ -21,7 +22,7 @@ use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
 
 use crate::contest::Contest;
-use crate::loads::{Load, SMALL};
+use crate::loads::Load;
 use crate::report::Report;
 use crate::systems::{Keelmq, Peer};
 
@@ -34,7 +35,7 @@ enum Workload {
     W1,
     /// 64 connections, each one 1 KiB put at a time
     W2,
-    /// 256 puts of 1 KiB in flight, and one acknowledging consumer
+    /// 256 puts of 1 KiB in flight, and one acknowledging consumer. It includes W8, which has BOTHRESH(3) and a BOQNAME
     W3,
     /// W3 with 40 KiB
     W4,
@@ -46,8 +47,10 @@ enum Workload {
     W5,
     /// W3 through a channel between two brokers, and again with 20 ms of round-trip delay
     W7,
-    /// W3 on a queue with BOTHRESH(3) and a BOQNAME
-    W8,
+    /// Lease and acknowledge over HTTP, beside one native get at a time
+    Http,
+    /// The share of W3's CPU time that is under the engine's lock
+    Lock,
     /// W3 through one AMQP 1.0 client, beside RabbitMQ
     Amqp,
     /// W3 over TLS
@@ -198,29 +201,20 @@ async fn run<'a>(
     };
     match workload {
         W1 => running.insert(peers().await?).lone_puts(report).await,
-        W2 => {
-            running
-                .insert(peers().await?)
-                .race(report, Load::Puts { connections: 64 }, 1.5)
-                .await
-        }
-        W3 => {
-            running
-                .insert(peers().await?)
-                .race(report, Load::Through { size: SMALL }, 5.0)
-                .await
-        }
+        W2 => running.insert(peers().await?).many_producers(report).await,
+        W3 => running.insert(peers().await?).small_bodies(report).await,
         W4 => running.insert(peers().await?).large_bodies(report).await,
         W6 => {
             running
                 .insert(peers().await?)
-                .race(report, Load::RequestReply, 3.0)
+                .race(report, Load::RequestReply, 5.0)
                 .await
         }
         Latency => running.insert(peers().await?).latency(report).await,
         W5 => contest::backlog(setup, report).await,
         W7 => contest::channel(setup, report).await,
-        W8 => contest::backout_threshold(setup, report).await,
+        Http => leases::measure(setup, report).await,
+        Lock => alone::lock_share(setup, report).await,
         Amqp => contest::amqp(setup, report).await,
         Tls => contest::tls(setup, report).await,
         Local => alone::non_persistent(setup, report).await,

@@ -106,6 +106,14 @@ impl Report {
         });
     }
 
+    /// For a workload with several parts. It prints the part that ends.
+    pub fn begin_part(&mut self, name: String) {
+        if self.current().next().is_some() {
+            self.print_workload();
+        }
+        self.workload = name;
+    }
+
     pub fn print_workload(&self) {
         let short = |value: f64| format!("{value:.*}", usize::from(value < 100.0));
         println!("{}", self.workload);

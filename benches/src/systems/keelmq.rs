@@ -29,6 +29,8 @@ pub struct Keelmq {
 impl Keelmq {
     pub const NAME: &str = "keelmq";
     pub const BASELINE: &str = "baseline";
+    /// With BOTHRESH(3) and a BOQNAME.
+    pub const GUARDED: &str = "keelmq, W8";
 
     /// The HTTP port is open, as it is where metrics are scraped.
     pub async fn start(binary: &Path, scratch: &Path) -> anyhow::Result<Self> {
@@ -57,7 +59,7 @@ impl Keelmq {
             format!("DEFINE QLOCAL(BACKOUT); ALTER QLOCAL({QUEUE}) BOTHRESH(3) BOQNAME(BACKOUT)");
         self.broker.mqsc(&script).await?;
         Ok(Self {
-            name: "BOTHRESH",
+            name: Self::GUARDED,
             ..self
         })
     }
