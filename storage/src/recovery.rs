@@ -62,6 +62,15 @@ pub fn open(
     new: NewLog,
     mut replay: impl FnMut(Extent, &[u8]) -> Result<(), String>,
 ) -> Result<Log, Error> {
+    open_by_segment(disk, new, |segment| segment.replay(&mut replay))
+}
+
+/// As [`open`], with all the records of a segment at once. The error names the record that cannot be replayed, and why.
+pub fn open_by_segment(
+    disk: Arc<dyn Disk>,
+    new: NewLog,
+    mut replay: impl FnMut(&Summary) -> Result<(), (Extent, String)>,
+) -> Result<Log, Error> {
     let names = disk.list().or_fail(&*disk, "list", "")?;
     if !names.iter().any(|name| name == manifest::NAME) {
         create(&*disk, &names, new)?;
@@ -75,8 +84,8 @@ pub fn open(
     recover(disk, manifest, Purpose::Replay(&mut replay))
 }
 
-/// Takes the fields of one record.
-pub(crate) type Replay<'a> = &'a mut dyn FnMut(Extent, &[u8]) -> Result<(), String>;
+/// Takes the records of one segment.
+pub(crate) type Replay<'a> = &'a mut dyn FnMut(&Summary) -> Result<(), (Extent, String)>;
 
 pub(crate) enum Purpose<'a> {
     /// A single broker replays every record now.
@@ -101,11 +110,11 @@ pub(crate) fn recover(
 
     let (sealed, retention) = match purpose {
         Purpose::Replay(replay) => {
-            let mut replay = |(extent, fields): (Extent, &[u8])| {
-                replay(extent, fields).map_err(|why| unreadable(&*disk, extent, why))
+            let mut replay = |segment: &Summary| {
+                replay(segment).map_err(|(extent, why)| unreadable(&*disk, extent, why))
             };
             let sealed = replay_sealed(&*disk, &layout, span, &names, &mut replay)?;
-            scan.records.records(span.last).try_for_each(&mut replay)?;
+            replay(&scan.records.clone().finish(span.last))?;
             (sealed, None)
         }
         Purpose::Replicate(retention) => {
@@ -175,7 +184,7 @@ fn replay_sealed(
     layout: &Layout,
     span: Span,
     names: &[String],
-    mut replay: impl FnMut((Extent, &[u8])) -> Result<(), Error>,
+    mut replay: impl FnMut(&Summary) -> Result<(), Error>,
 ) -> Result<SealedSegments, Error> {
     let summary_only = numbers_in(names, summary_only_name);
     let mut sealed = SealedSegments::default();
@@ -197,7 +206,7 @@ fn replay_sealed(
                 summarise(disk, layout, number)?
             }
         };
-        summary.records().try_for_each(&mut replay)?;
+        replay(&summary)?;
     }
     Ok(sealed)
 }

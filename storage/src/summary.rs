@@ -12,7 +12,7 @@ use crate::{Error, Extent, Position};
 const MAGIC: &[u8; 8] = b"KEELMQSM";
 const HEADER: usize = 24;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub(crate) struct SummaryBuilder(Vec<u8>);
 
 impl SummaryBuilder {
@@ -62,6 +62,15 @@ impl Summary {
     /// The records, in order.
     pub fn records(&self) -> impl Iterator<Item = (Extent, &[u8])> {
         records(self.segment, &self.entries)
+    }
+
+    /// Gives `replay` each record in order, until it refuses one.
+    pub fn replay(
+        &self,
+        mut replay: impl FnMut(Extent, &[u8]) -> Result<(), String>,
+    ) -> Result<(), (Extent, String)> {
+        self.records()
+            .try_for_each(|(extent, fields)| replay(extent, fields).map_err(|why| (extent, why)))
     }
 
     /// Keeps the fields of one of its records without a copy.
