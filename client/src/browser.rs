@@ -67,6 +67,12 @@ impl Browser {
         }
     }
 
+    /// Goes in the order of arrival, whatever the priorities are. That is also the order within each key.
+    pub fn oldest_first(mut self) -> Self {
+        self.cursor = Some(keelmq_protocol::OLDEST_FIRST);
+        self
+    }
+
     /// Shows only the message with this id.
     pub fn message_id(mut self, id: MessageId) -> Self {
         self.selector.message_id = Some(id);

@@ -23,6 +23,9 @@ pub enum MessageStanding {
     Damaged,
 }
 
+/// The cursor that starts a browse or a listing in the order of arrival. With 0 they start in the order of delivery.
+pub const OLDEST_FIRST: u64 = 2 << 60;
+
 /// Names one stored message. Its id alone may not, because the copies of a publication share one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MessageRef {

@@ -34,8 +34,8 @@ pub use conname::parse_addresses;
 pub use decoder::{DecodeError, Decoder, Piece};
 pub use extension::{Extension, Tag};
 pub use fields::{
-    Depths, HeldLog, Listed, MessageRef, MessageStanding, Outcome, OutputFormat, PutTarget,
-    Redrive, RouteStep, Selector, check_selector_length,
+    Depths, HeldLog, Listed, MessageRef, MessageStanding, OLDEST_FIRST, Outcome, OutputFormat,
+    PutTarget, Redrive, RouteStep, Selector, check_selector_length,
 };
 pub use frame::{Frame, MAGIC, Request, Response, VERSION, VERSION_2};
 pub use heartbeat::Heartbeat;

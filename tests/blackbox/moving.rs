@@ -136,3 +136,23 @@ async fn a_message_in_transit_never_forgets_its_destination() {
     output(&broker, &["replay", "A"], "");
     assert_eq!(exported(&broker, "FAR")[0]["destination"], "Q@FAR");
 }
+
+#[tokio::test]
+async fn a_keys_order_survives_although_its_priorities_differ() {
+    let broker = broker("DEF QL(A)\nDEF QL(COPIED)\nDEF QL(MOVED)").await;
+    // There are several pages, and every priority is in each.
+    let line = |number: u64| {
+        format!(
+            r#"{{"body":"{number}","key":"k","priority":{}}}"#,
+            number * 7 % 10
+        )
+    };
+    let lines: Vec<String> = (0..700).map(line).collect();
+    output(&broker, &["put", "A", "--json"], &lines.join("\n"));
+    output(&broker, &["copy", "A", "COPIED"], "");
+    output(&broker, &["move", "A", "MOVED"], "");
+    let expected: String = (0..700).map(|number| format!("{number}\n")).collect();
+    for name in ["COPIED", "MOVED"] {
+        assert_eq!(output(&broker, &["get", name, "--all"], ""), expected);
+    }
+}

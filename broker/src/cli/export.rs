@@ -4,7 +4,7 @@ use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 
 use indicatif::ProgressBar;
-use keelmq_client::{Browsed, Browser, Client, Depths};
+use keelmq_client::{Browsed, Browser, Client, Depths, MessageStanding, Queue};
 
 use super::common::{NO_MESSAGE, print_notice, progress_bar};
 use super::filters::{Filters, Pace};
@@ -37,6 +37,7 @@ pub struct CopyArgs {
 
 /// The messages that pass the filters.
 struct Chosen<'a> {
+    queue: Queue,
     browser: Browser,
     filters: &'a Filters,
     count: usize,
@@ -47,19 +48,26 @@ struct Chosen<'a> {
 
 impl<'a> Chosen<'a> {
     async fn open(client: &Client, name: &str, filters: &'a Filters) -> anyhow::Result<Self> {
+        let queue = client.queue(name).await?;
         let Depths {
             ready,
             held,
             delayed,
             blocked,
             parked,
-        } = client.queue(name).await?.depths().await?;
+        } = queue.depths().await?;
         let depth = ready + held + delayed + blocked + parked;
-        let mut browser = filters.selector.open(client, name).await?.browse();
+        let mut browser = filters
+            .selector
+            .open(client, name)
+            .await?
+            .browse()
+            .oldest_first();
         if let Some(id) = filters.msg_id {
             browser = browser.message_id(id);
         }
         Ok(Self {
+            queue,
             browser,
             filters,
             count: 0,
@@ -85,14 +93,28 @@ impl<'a> Chosen<'a> {
         Ok(None)
     }
 
-    fn finish(&self, summary: &str) -> ExitCode {
+    /// A browse passes over damaged messages, so a listing has to count them.
+    async fn finish(&self, verb: &str) -> anyhow::Result<ExitCode> {
         self.progress.finish_and_clear();
-        _ = writeln!(std::io::stderr(), "{summary}");
-        if self.count == 0 && self.filters.msg_id.is_some() {
+        let plural = if self.count == 1 { "" } else { "s" };
+        _ = writeln!(std::io::stderr(), "{verb} {} message{plural}.", self.count);
+        let mut listing = self.queue.list();
+        if let Some(id) = self.filters.msg_id {
+            listing = listing.message_id(id);
+        }
+        let mut damaged = 0;
+        while let Some(listed) = listing.next_message().await? {
+            damaged += u64::from(listed.standing == MessageStanding::Damaged);
+        }
+        anyhow::ensure!(
+            damaged == 0,
+            "Left out, because they are damaged on disk: {damaged}. `keelmq discard --damaged --dry-run` names them."
+        );
+        Ok(if self.count == 0 && self.filters.msg_id.is_some() {
             NO_MESSAGE.into()
         } else {
             ExitCode::SUCCESS
-        }
+        })
     }
 }
 
@@ -106,7 +128,7 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         writeln!(out, "{object}")?;
     }
     out.flush()?;
-    Ok(chosen.finish(&format!("Exported {} messages.", chosen.count)))
+    chosen.finish("Exported").await
 }
 
 pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
@@ -115,7 +137,7 @@ pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
     let mut pipeline = Pipeline::open(&client, &args.target).await?;
     let (group_size, mut pace) = args.pace.groups(usize::MAX);
     let copying = async {
-        // The target may lead back to the source, whose end would then never come.
+        // The target may lead back to the source, whose end would then never come. New messages come last.
         while (chosen.count as u64) < chosen.depth
             && let Some(message) = chosen.next().await?
         {
@@ -150,5 +172,5 @@ pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
     } else {
         "Copied"
     };
-    Ok(chosen.finish(&format!("{verb} {} messages.", chosen.count)))
+    chosen.finish(verb).await
 }

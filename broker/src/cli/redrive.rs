@@ -218,6 +218,10 @@ async fn list(queue: &Queue, args: &Args, job: &Job) -> anyhow::Result<Listing> 
         None => None,
     };
     let mut on_queue = queue.list();
+    // The target puts each message last in its priority and its key, so a key's order survives only this way.
+    if matches!(job.action, Redrive::Forward(_)) {
+        on_queue = on_queue.oldest_first();
+    }
     if let Some(id) = args.filters.msg_id {
         on_queue = on_queue.message_id(id);
     }

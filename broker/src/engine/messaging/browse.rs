@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use keelmq_protocol::limits::MAX_BROWSE;
-use keelmq_protocol::{Listed, MessageId, MessageRef, MessageStanding, Reason, Refusal, Selector};
+use keelmq_protocol::{
+    Listed, MessageId, MessageRef, MessageStanding, OLDEST_FIRST, Reason, Refusal, Selector,
+};
 
 use super::placement;
 use crate::engine::api::{Bodies, Browse, Call, Event, Purpose, Reply};
@@ -34,6 +36,21 @@ fn is_shown(store: &Store, slot: Slot) -> bool {
     !store.is_expired(slot) || store.messages().is_set_aside(slot)
 }
 
+/// No place has the rank of [`OLDEST_FIRST`], so a cursor with that rank holds the last sequence instead.
+fn is_by_arrival(cursor: u64) -> bool {
+    QueuePosition(cursor).rank() == QueuePosition(OLDEST_FIRST).rank()
+}
+
+/// The cursor that goes on after this message, in the same order as `after`.
+fn cursor_after(store: &Store, after: u64, slot: Slot) -> u64 {
+    let place = store.messages()[slot].place;
+    if is_by_arrival(after) {
+        OLDEST_FIRST | place.sequence()
+    } else {
+        place.0
+    }
+}
+
 fn page_after(
     store: &Store,
     queue: QueueId,
@@ -43,14 +60,38 @@ fn page_after(
     with_damaged: bool,
 ) -> Vec<Slot> {
     let state = store.state();
-    state.queue(queue).visible_after(
-        state.queue_key(queue),
-        QueuePosition(after),
-        selector,
-        count,
-        with_damaged,
-        &state.messages,
-    )
+    let visible_after = |place| {
+        state.queue(queue).visible_after(
+            state.queue_key(queue),
+            place,
+            selector,
+            count,
+            with_damaged,
+            &state.messages,
+        )
+    };
+    if !is_by_arrival(after) {
+        return visible_after(QueuePosition(after));
+    }
+    let place_of = |slot: &Slot| state.messages[*slot].place;
+    let last_sequence = QueuePosition(after).sequence();
+    let mut merged = Vec::new();
+    let mut rank = 0;
+    while rank < QueuePosition::RANKS {
+        let found = visible_after(QueuePosition::in_rank(rank, last_sequence));
+        let ranks = found.iter().map(|slot| place_of(slot).rank());
+        merged.extend(found.iter().filter(|slot| place_of(slot).rank() == rank));
+        // The ranks that it passed over are empty.
+        let is_last = found.len() < count;
+        rank = match ranks.filter(|other| *other > rank).min() {
+            Some(next) => next,
+            None if is_last => break,
+            None => rank + 1,
+        };
+    }
+    merged.sort_unstable_by_key(|slot| place_of(slot).sequence());
+    merged.truncate(count);
+    merged
 }
 
 /// With a selection, a message that is not yet tested may match, so the answer then has one more that is ready.
@@ -113,14 +154,14 @@ pub fn browse(
     let next = page
         .last()
         .filter(|_| page.len() < found.len())
-        .map(|last| store.messages()[*last].place.0);
+        .map(|last| cursor_after(store, browse.after, *last));
     let mut position = store.state().queue(queue).changed_at;
     for slot in page {
         if is_shown(store, slot) {
             let purpose = Purpose::Browse {
                 standing: standing_of(store.messages()[slot].status),
                 bodies: browse.bodies,
-                place: store.messages()[slot].place.0,
+                place: cursor_after(store, browse.after, slot),
                 length: store.state().body_length(slot),
             };
             let event = store
@@ -159,7 +200,9 @@ pub fn list(
         PAGE,
         true,
     );
-    let next = page.get(PAGE - 1).map(|last| messages[*last].place.0);
+    let next = page
+        .get(PAGE - 1)
+        .map(|last| cursor_after(store, after, *last));
     let shown = page
         .into_iter()
         .filter(|slot| messages[*slot].status == MessageStatus::Damaged || is_shown(store, *slot));

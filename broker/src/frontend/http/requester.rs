@@ -9,8 +9,8 @@ use bytes::Bytes;
 use keelmq_client::Received;
 use keelmq_protocol::limits::MAX_BROWSE;
 use keelmq_protocol::{
-    Address, Continuity, Descriptor, Listed, MessageId, MessageStanding, PutOptions, PutTarget,
-    Quoted, Reason, Refusal, Selector, SessionId, check_topic,
+    Address, Continuity, Descriptor, Listed, MessageId, MessageStanding, OLDEST_FIRST, PutOptions,
+    PutTarget, Quoted, Reason, Refusal, Selector, SessionId, check_topic,
 };
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -276,9 +276,9 @@ impl Requester {
         }
     }
 
-    /// Shows `visit` the open queue's messages, without reading any, until it returns false. Returns whether it saw all.
+    /// Shows `visit` the open queue's messages, oldest first and without reading any, until it returns false. Returns whether it saw all.
     pub async fn list(&mut self, mut visit: impl FnMut(Listed) -> bool) -> Result<bool, Failure> {
-        let mut cursor = Some(0);
+        let mut cursor = Some(OLDEST_FIRST);
         while let Some(after) = cursor {
             let list = Operation::List {
                 handle: HANDLE,
