@@ -147,7 +147,7 @@ export async function display(qualifier, name, parameters, signal) {
   const command = { type: "runCommandJSON", command: "display", qualifier, name, parameters, responseParameters: ["all", "keelmq"] };
   /** @type {{commandResponse: {reasonCode: number, parameters?: Record<string, any>, message: string[]}[]}} */
   const { commandResponse } = await request(await mqscPath(), { method: "POST", body: JSON.stringify(command), signal }, (response) => response.json());
-  const [{ reasonCode, message }] = commandResponse;
+  const { reasonCode = 0, message = [] } = commandResponse.at(0) ?? {};
   if (reasonCode !== 0 && !NOT_FOUND.includes(reasonCode)) throw refused(reasonCode === NOT_AUTHORIZED ? 403 : 400, message.join(" "));
   return commandResponse.flatMap((item) => item.parameters ?? []);
 }

@@ -27,12 +27,13 @@ export const loadChannels = async (signal) => (await read("overview", { queue: "
 function actionsOf(view, { name, type }) {
   const channel = `CHANNEL(${quoted(name)})`;
   const stopping = type === "SVRCONN" ? `The clients of ${name} are disconnected, and no new one is admitted.` : `${name} stops, and its messages wait on their transmission queue.`;
+  const lockout = name === "SYSTEM.HTTP.SVRCONN" ? " This console uses that channel, so you will need `keelmq mqsc` to start it." : "";
   const ping = () => confirmAction(view, { title: `Ping ${name}`, verb: "Ping" }, async () => ({ content: [output(await runScript(`PING ${channel}`))] }));
   return box(
     "actions",
     ...(type === "SDR" || type === "SVR" ? [button("Ping", ping)] : []),
     commandButton(view, "Start", `${name} starts, or tries again at once.`, `START ${channel}`),
-    commandButton(view, "Stop", `${stopping} It stays stopped until you start it.`, `STOP ${channel}`),
+    commandButton(view, "Stop", `${stopping} It stays stopped until you start it.${lockout}`, `STOP ${channel}`),
   );
 }
 
@@ -46,7 +47,7 @@ export function channelsPage(view) {
       channel.name,
       quiet(channel.type),
       stateOf(channel),
-      channel.type === "SVRCONN" ? `Clients: ${count(channel.clients)}` : channel.partner,
+      channel.type === "SVRCONN" ? `Clients:\u00a0${count(channel.clients)}` : channel.partner,
       count(channel.waiting),
       count(channel.messages),
       time(channel.transit?.p95),

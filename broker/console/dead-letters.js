@@ -35,8 +35,9 @@ function rowsOf(view, { queue, groups, note }) {
     const act = (verb, className) => button(verb, () => actOnMessages(view, verb, queue.name, { group: name }, which), className);
     const show = make("a", { href: queueUrl(queue.name, { by: "group", value: name }), className: "button" }, "Show");
     const actions = [...(name === "damaged" ? [] : [show, act("Replay", "primary"), act("Replay to"), act("Move")]), act("Discard", "risky")];
-    const why = name === "damaged" ? "The broker cannot read them from its disk." : [cause, name === "parked" && queue.why_parked].filter(Boolean).join(" ");
-    const cells = [queueLink(queue.name), badge(reason ? "warning" : "critical", reason ?? name), count(number), meant_for ?? "", quiet(why), box("actions", ...actions)];
+    const advice = { damaged: "The broker cannot read them from its disk.", parked: queue.why_parked }[name];
+    const why = box("quiet", box("", cause), box("", ...withCommands(advice ?? "")));
+    const cells = [queueLink(queue.name), badge(reason ? "warning" : "critical", reason ?? name), count(number), meant_for ?? "", why, box("actions", ...actions)];
     return { key: `${queue.name} ${name}`, cells };
   });
   if (note) rows.push({ key: queue.name, cells: [queueLink(queue.name), "", count(queue.dead_letters + queue.stuck), "", quiet(...withCommands(note)), ""] });

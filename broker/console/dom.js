@@ -151,7 +151,7 @@ export const copyable = (text) =>
   make("span", {}, make("code", {}, text), make("button", { type: "button", className: "copy", onclick: copyPrevious, ariaLabel: `Copy ${text}` }, "Copy"));
 
 /** A command stands between backticks, or is MQSC: a verb, and then words in capitals with any values in brackets. */
-const COMMAND = /`([^`]+)`|\b((?:ALTER|CLEAR|DEFINE|DELETE|DISPLAY|PING|REFRESH|RESET|RESOLVE|SET|START|STOP)(?: [A-Z][A-Z0-9]+\b(?:\((?:'[^']*'|[^()'])*\))?)+)/;
+const COMMAND = /`([^`]+)`|\b((?:ALTER|CLEAR|DEFINE|DELETE|DISPLAY|PING|REFRESH|RESET|RESOLVE|SET|START|STOP)(?= (?:QMGR|SECURITY|[A-Z]+\())(?: [A-Z][A-Z0-9]+\b(?:\((?:'[^']*'|[^()'])*\))?)+)/;
 
 /** @type {(text: string) => Content[]} */
 export const withCommands = (text) => text.split(COMMAND).flatMap((part, index) => (!part ? [] : index % 3 ? copyable(part) : part));

@@ -26,5 +26,12 @@ export const time = (seconds) =>
 /** @param {number} milliseconds Since 1970. */
 export const clock = (milliseconds) => new Date(milliseconds).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit" });
 
+/** The date is left out if it is today's. @param {string} text */
+export function moment(text) {
+  const when = new Date(text);
+  const day = when.toDateString() === new Date().toDateString() ? "" : `${when.toLocaleDateString()} `;
+  return day + when.toLocaleTimeString([], { hour12: false });
+}
+
 /** An id is its sender's session and a number within that. The ends of both tell messages apart. @param {string} id */
 export const shortId = (id) => `${id.slice(26, 32)}…${id.slice(-6)}`;

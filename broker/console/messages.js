@@ -3,7 +3,7 @@
 import { actOnMessages } from "./actions.js";
 import { ofQueue, read } from "./api.js";
 import { badge, box, button, card, form, make, patch, problem, quiet, table } from "./dom.js";
-import { count, messages, shortId, size } from "./format.js";
+import { count, messages, moment, shortId, size } from "./format.js";
 import { showMessage } from "./message.js";
 
 /**
@@ -60,7 +60,7 @@ export function messageList(view, queue, depthOf) {
     const cells = [
       tick(`Choose ${id}`, [message]),
       button(id, () => showMessage(view, queue, message), "link"),
-      new Date(descriptor.put_time).toLocaleString(),
+      moment(descriptor.put_time),
       stateOf(descriptor),
       descriptor.key ?? "",
       descriptor.correl_id ?? "",

@@ -44,8 +44,8 @@ function queueRow({ name, depth, max_depth, bytes, oldest_age, rate_in, rate_out
 const totalsOf = ({ totals, connections, disk, uptime }) =>
   facts("totals", [
     ["Messages", count(totals.depth)],
-    ["In a second", count(totals.rate_in)],
-    ["Out a second", count(totals.rate_out)],
+    ["In per second", count(totals.rate_in)],
+    ["Out per second", count(totals.rate_out)],
     ["Connections", count(connections)],
     ["Free disk", disk ? size(disk.free) : "–"],
     ["Up for", time(uptime)],
@@ -96,7 +96,7 @@ export function overviewPage(view) {
     (signal) => read("overview", { filter: view.get("filter"), system: String(view.get("system") !== ""), skip: String(skipped()) }, signal),
     show,
   );
-  const filter = make("input", { type: "search", placeholder: "Filter, or a queue's name", ariaLabel: "Filter queues", required: true, value: view.get("filter") });
+  const filter = make("input", { type: "search", placeholder: "Queue name", ariaLabel: "Filter queues", required: true, value: view.get("filter") });
   filter.oninput = () => {
     onlyMatch = undefined;
     choose({ filter: filter.value.trim() });

@@ -28,13 +28,14 @@ function topOf(points, series) {
 /** @type {(points: Point[], index: number) => number} */
 const xOf = (points, index) => WIDTH * (1 - (points.length - 1 - index) / (Math.max(points.length, FEWEST_POINTS) - 1));
 
-/** A point without a value leaves a gap, and one between two gaps is a dot. @type {(points: Point[], series: Series[], top: number) => Element[]} */
+/** A point without a value leaves a gap. One after a gap begins with a level stretch, so that it shows even alone. @type {(points: Point[], series: Series[], top: number) => Element[]} */
 const lines = (points, series, top) =>
   series.map(({ key, tone }) => {
     const steps = points.map(({ [key]: value }, index) => {
       if (value === null) return "";
-      const place = `${xOf(points, index).toFixed(1)} ${(HEIGHT * (1 - value / top)).toFixed(1)}`;
-      return (points[index - 1]?.[key] ?? null) === null ? `M${place}h0.1` : `L${place}`;
+      /** @param {number} at */
+      const place = (at) => `${Math.max(0, xOf(points, at)).toFixed(1)} ${(HEIGHT * (1 - value / top)).toFixed(1)}`;
+      return `${(points[index - 1]?.[key] ?? null) === null ? `M${place(index - 0.5)}` : ""}L${place(index)}`;
     });
     return draw("path", { d: steps.join(""), class: tone });
   });

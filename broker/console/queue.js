@@ -37,8 +37,8 @@ function switches(view, { name, refuses_puts, refuses_gets }) {
 const figuresOf = (queue, seconds) => [
   facts("totals", [
     ["Depth", make("span", {}, count(queue.depth), make("small", { className: "quiet" }, ` of ${count(queue.max_depth)}`))],
-    ["In a second", count(queue.rate_in)],
-    ["Out a second", count(queue.rate_out)],
+    ["In per second", count(queue.rate_in)],
+    ["Out per second", count(queue.rate_out)],
     ["Oldest", time(queue.depth > 0 ? queue.oldest_age : undefined)],
     ["Size", size(queue.bytes)],
     ["Consumers", count(queue.consumers)],
@@ -47,7 +47,7 @@ const figuresOf = (queue, seconds) => [
     "section",
     { className: "plots", ariaLabel: "Plots" },
     plot("Depth", queue.history, seconds, SERIES.depth, count),
-    plot("Messages a second", queue.history, seconds, SERIES.rates, count),
+    plot("Messages per second", queue.history, seconds, SERIES.rates, count),
     plot("Mean latency", queue.history, seconds, SERIES.latency, time),
   ),
 ];

@@ -1,6 +1,6 @@
 // One visit to a page: its place in the URL, and the data that it keeps up to date. Leaving the page ends all of it.
 
-import { Failure } from "./api.js";
+import { Failure, login } from "./api.js";
 import { box, card, make, patch, problem, quiet, table } from "./dom.js";
 import { count } from "./format.js";
 
@@ -83,7 +83,8 @@ export class View {
       }
       if (signal.aborted) return;
       const status = source.failure instanceof Failure ? source.failure.status : undefined;
-      patch(refusal, ...(source.failure && !concernsAll(source.failure) ? [problem(source.failure)] : []));
+      if (status === 403 && !login.user) patch(refusal, make("p", { className: "quiet empty" }, "Sign in to see this."));
+      else patch(refusal, ...(source.failure && !concernsAll(source.failure) ? [problem(source.failure)] : []));
       document.dispatchEvent(new Event("polled"));
       // Each refusal of a right is written to the audit log, so it is not asked for again.
       if (status !== 403) timer = setTimeout(run, Math.max(POLL_MS, source.failure ? 0 : SLOWDOWN * (Date.now() - started)));
