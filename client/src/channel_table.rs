@@ -114,7 +114,10 @@ pub fn read(path: &Path, qmgr: Option<&str>) -> Result<Endpoint, Refusal> {
     };
     let required = qmgr.filter(|name| !name.is_empty() && !name.starts_with('*'));
     let mut endpoints: Vec<Endpoint> = Vec::new();
-    for entry in entries.iter().filter(|entry| entry.qmgr() == wanted) {
+    let chosen = || entries.iter().filter(|entry| entry.qmgr() == wanted);
+    // An entry with an exit is an error only if there is no other.
+    let has_plain = chosen().any(|entry| !names_an_exit(&entry.exits));
+    for entry in chosen().filter(|entry| !(has_plain && names_an_exit(&entry.exits))) {
         let endpoint = entry.to_endpoint(required).map_err(failed)?;
         match endpoints.last_mut() {
             Some(last) if endpoint.weight == 0 && differs_only_in_servers(last, &endpoint) => {

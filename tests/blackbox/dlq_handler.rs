@@ -130,3 +130,19 @@ fn a_check_needs_no_broker_and_names_each_faulty_line() {
         ],
     );
 }
+
+#[tokio::test]
+async fn messages_that_share_an_id_are_each_judged_by_their_own_fields() {
+    let broker = broker("DEF QL(DLQ)").await;
+    let id = format!(r#"{{"msg_id":"{}","#, "07".repeat(24));
+    let letters = [("dropped", false), ("kept", true), ("dropped too", false)]
+        .map(|(body, persistent)| dead_letter(body, "X", 2053, persistent).replacen('{', &id, 1));
+    output(&broker, &["import", "DLQ"], letters.concat());
+    let rules = write_file(
+        &broker,
+        "rules",
+        "WAIT(NO)\nPERSIST(MQPER_NOT_PERSISTENT) ACTION(DISCARD)",
+    );
+    output(&broker, &["dlq-handler", "DLQ", "--rules", &rules], "");
+    assert_eq!(output(&broker, &["browse", "DLQ"], ""), "kept\n");
+}

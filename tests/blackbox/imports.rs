@@ -82,11 +82,34 @@ async fn keeping_an_identity_needs_setall_and_gives_no_authority() {
     assert_eq!(users, ["app", "mqm"]);
 
     let command = r#"{"body":"DELETE QLOCAL(Q) PURGE","user":"mqm","reply_to":"Q"}"#;
-    output(&broker, &["import", "SYSTEM.ADMIN.COMMAND.QUEUE"], command);
-    // Commands run in order, so the reply to this one shows that the other had its turn.
-    let ping = ["put", "SYSTEM.ADMIN.COMMAND.QUEUE", "--reply-to", "Q"];
-    output(&broker, &ping, "PING QMGR");
-    until_figure(&broker, "Q", "curdepth", 3).await;
+    for extra in ["--name=kept", "--new-identity"] {
+        let arguments = ["import", "SYSTEM.ADMIN.COMMAND.QUEUE", extra];
+        assert_fails(keelmq(&broker, &arguments, command), &["takes only puts"]);
+    }
+}
+
+#[tokio::test]
+async fn an_import_neither_skips_nor_misreads_nor_loses_in_silence() {
+    let broker = broker("DEF QL(Q)\nDEF QL(CAPPED) CAPEXPRY(10)").await;
+    let import = |file: &str| keelmq(&broker, &["import", "Q"], file);
+    assert_fails(import("A MSI 01\nX 5041"), &["line 2 has no line ending"]);
+    assert_fails(
+        import("* A comment\rA MSI 01\rX 41\r"),
+        &["carriage return"],
+    );
+    for _ in 0..2 {
+        broker.mqsc("DELETE QL(Q) PURGE\nDEF QL(Q)").await.unwrap();
+        assert_eq!(
+            import("A MSI 01\nA PRI 9\n\nA MSI 02\nX 41\n\nA MSI 03\n\n").status,
+            0
+        );
+        let summary =
+            |message: &serde_json::Value| format!("{} {}", message["body"], message["priority"]);
+        let found: Vec<_> = exported(&broker, "Q").iter().map(summary).collect();
+        assert_eq!(found, [r#""" 9"#, r#""A" 0"#, r#""" 0"#]);
+    }
+    output(&broker, &["put", "Q", "--delay", "1h"], "later");
+    assert_fails(keelmq(&broker, &["copy", "Q", "CAPPED"], ""), &["2013"]);
 }
 
 fn padded(text: &str, length: usize) -> Vec<u8> {

@@ -185,3 +185,19 @@ async fn a_keyword_of_ibms_works_or_says_that_it_is_not_built() {
         assert_eq!(command(&admin, text).await["reason"], 2298, "{text}");
     }
 }
+
+#[tokio::test]
+async fn ibms_other_forms_work_or_say_that_they_are_not_built() {
+    let broker = broker("DEF QL(Q)").await;
+    let admin = admin(&broker).await;
+    let idle = command(&admin, "DISPLAY QSTATUS(Q*) WHERE(UNCOM EQ NO)").await;
+    assert_eq!(column(&idle, "queue"), json!(["Q"]));
+    for text in [
+        "DISPLAY SUB SUBID(414D51)",
+        "DISPLAY QUEUE(*) TYPE(QCLUSTER)",
+        "START LISTENER",
+        "DEFINE QMODEL(M) DEFTYPE(SHAREDYN)",
+    ] {
+        assert_eq!(command(&admin, text).await["reason"], 2298, "{text}");
+    }
+}

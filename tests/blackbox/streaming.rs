@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keelmq_client::{Message, Reason};
 
-use crate::pairs::Pair;
+use crate::pairs::{Pair, sender};
 use crate::support::*;
 
 #[tokio::test]
@@ -97,5 +97,30 @@ async fn the_lowest_cap_on_a_route_limits_the_expiry() {
             .await,
         Reason::EXPIRY_ERROR,
         &["CAPEXPRY"],
+    );
+}
+
+#[tokio::test]
+async fn queues_that_stream_to_each_other_stop_at_the_limit_of_hops() {
+    let streams_to = |qmgr: &str| {
+        format!(
+            "ALTER QMGR MAXHOPS(4)\nDEF QR(OTHER) RNAME(L) RQMNAME({qmgr})\nDEF QL(L) STREAMQ(OTHER)\n"
+        )
+    };
+    let pair = Pair::running(
+        &(streams_to("QMB") + "DEF CHL(BACK) CHLTYPE(RCVR)"),
+        &streams_to("QMA"),
+    )
+    .await;
+    let back = sender("BACK", "QMA", pair.a.address()) + "START CHANNEL(BACK)";
+    pair.b.mqsc(&back).await.unwrap();
+    pair.put("L", &["once"]).await;
+    until_figure(&pair.a, "L", "strmmiss", 1).await;
+    assert_eq!(
+        (
+            figure(&pair.a, "L", "curdepth").await,
+            figure(&pair.b, "L", "curdepth").await
+        ),
+        (3, 2)
     );
 }

@@ -7,6 +7,7 @@ mod attempts;
 mod patterns;
 mod table;
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -14,7 +15,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use keelmq_client::{
-    Client, Listed, MessageStanding, OutputFormat, Queue, Received, Redrive, Refusal,
+    Client, Listed, MessageId, MessageRef, MessageStanding, OutputFormat, Queue, Received, Redrive,
+    Refusal,
 };
 use keelmq_protocol::limits::MAX_REDRIVE;
 use tokio::time::Instant;
@@ -71,6 +73,7 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         queue: client.queue(&name).await?,
         attempts: Attempts::new(table.retry_interval),
         table,
+        descriptors: HashMap::new(),
         others: 0,
     };
     _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
@@ -95,6 +98,8 @@ struct Handler {
     queue: Queue,
     table: Table,
     attempts: Attempts,
+    /// In one pass: those of the messages that share an id, by their stored numbers.
+    descriptors: HashMap<u64, Received>,
     /// The messages that were no dead letters, when that was last reported.
     others: u64,
 }
@@ -150,6 +155,7 @@ impl Handler {
             }
         }
         self.attempts.end_pass();
+        self.descriptors.clear();
         if std::mem::replace(&mut self.others, others) < others {
             print_notice(format_args!(
                 "Left alone, because they are not dead letters: {others}."
@@ -205,23 +211,44 @@ impl Handler {
         }))
     }
 
-    /// None if it has left the queue. Copies of a publication share an id, and differ in their headers.
-    async fn descriptor_of(&self, listed: &Listed) -> anyhow::Result<Option<Received>> {
-        let mut browser = self
-            .queue
-            .browse()
-            .message_id(listed.message.id)
-            .without_bodies();
+    /// None if it has left the queue, or if its copies changed meanwhile. The next pass then looks again.
+    async fn descriptor_of(&mut self, listed: &Listed) -> anyhow::Result<Option<Received>> {
+        let MessageRef { id, stored } = listed.message;
+        if let Some(known) = self.descriptors.remove(&stored) {
+            return Ok(Some(known));
+        }
+        let mut copies = self.browse(id).await?;
+        if copies.len() <= 1 {
+            return Ok(copies.pop());
+        }
+        // Only a listing tells messages with one id apart, and it has them in the same order as a browse.
+        let before = self.list(id).await?;
+        let copies = self.browse(id).await?;
+        if copies.len() == before.len() && self.list(id).await? == before {
+            self.descriptors.extend(before.into_iter().zip(copies));
+        }
+        Ok(self.descriptors.remove(&stored))
+    }
+
+    async fn browse(&self, id: MessageId) -> anyhow::Result<Vec<Received>> {
+        let mut browser = self.queue.browse().message_id(id).without_bodies();
+        let mut copies = Vec::new();
         while let Some(message) = browser.next_message().await? {
-            if message
-                .dead_letter()
-                .map(|letter| (letter.cause.reason, letter.intended.clone()))
-                == listed.dead_letter
-            {
-                return Ok(Some(Received::clone(&message)));
+            copies.push(Received::clone(&message));
+        }
+        Ok(copies)
+    }
+
+    /// The stored numbers of the messages with this id that a browse shows.
+    async fn list(&self, id: MessageId) -> anyhow::Result<Vec<u64>> {
+        let mut listing = self.queue.list().message_id(id);
+        let mut numbers = Vec::new();
+        while let Some(listed) = listing.next_message().await? {
+            if listed.standing != MessageStanding::Damaged {
+                numbers.push(listed.message.stored);
             }
         }
-        Ok(None)
+        Ok(numbers)
     }
 
     /// All of the group have the same action.

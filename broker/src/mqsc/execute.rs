@@ -182,7 +182,7 @@ fn with_classes(mut report: Report, command: &Command) -> Report {
         .collect();
     match kind {
         _ if let Some(why) = kind.unbuilt() => report.warnings.push(format!(
-            "This {} is stored, and never runs. {why}",
+            "This object of the type {} is stored, and never runs. {why}",
             kind.keyword()
         )),
         Kind::ClientConnection => report.notes.push(

@@ -119,6 +119,12 @@ fn command(text: &str, words: &[Word]) -> Result<Command, SyntaxError> {
                 subject_keywords(verb),
             )
         })?;
+    if let Some(form) = unbuilt_form(subject, second, rest) {
+        return Ok(Command::Unavailable(format!(
+            "{} {} {form}",
+            first.keyword.text, second.keyword.text
+        )));
+    }
     let name = name(
         second,
         subject,
@@ -164,6 +170,26 @@ fn command(text: &str, words: &[Word]) -> Result<Command, SyntaxError> {
         }
         (Verb::Clear, None) => Ok(Command::Clear { name }),
         (_, None) => control(verb, subject, name, second, &options),
+    }
+}
+
+/// IBM's forms that have no name, or that use a value for something which keelmq lacks.
+fn unbuilt_form(subject: Subject, named: &Word, rest: &[Word]) -> Option<&'static str> {
+    let has = |keyword: &str, wanted: Option<&str>| {
+        let has_value = |word: &Word| {
+            wanted.is_none_or(|wanted| word.value().is_ok_and(|value| value.text == wanted))
+        };
+        rest.iter()
+            .any(|word| word.keyword.text == keyword && has_value(word))
+    };
+    match subject {
+        _ if named.values.is_none() && has("SUBID", None) => Some("by SUBID"),
+        Subject::Object(Kind::Listener) if named.values.is_none() => Some("without a name"),
+        Subject::AnyQueue if has("TYPE", Some("QCLUSTER")) => Some("with TYPE(QCLUSTER)"),
+        Subject::Object(Kind::ModelQueue) if has("DEFTYPE", Some("SHAREDYN")) => {
+            Some("with DEFTYPE(SHAREDYN)")
+        }
+        _ => None,
     }
 }
 

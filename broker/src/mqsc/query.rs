@@ -284,6 +284,22 @@ fn filter(
     operator: &Item,
     value: &Item,
 ) -> Result<Filter, SyntaxError> {
+    // IBM MQ shows no uncommitted messages as NO, and takes YES for any.
+    if attribute.name == "UNCOM"
+        && ["YES", "NO"].contains(&&*value.text)
+        && ["EQ", "NE"].contains(&&*operator.text)
+    {
+        let wants_none = (value.text == "NO") == (operator.text == "EQ");
+        let with_text = |item: &Item, text: &str| Item {
+            text: text.to_owned(),
+            ..item.clone()
+        };
+        return filter(
+            attribute,
+            &with_text(operator, if wants_none { "EQ" } else { "NE" }),
+            &with_text(value, "0"),
+        );
+    }
     let is_text = matches!(
         attribute.values,
         Type::Text(_)

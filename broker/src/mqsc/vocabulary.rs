@@ -105,6 +105,7 @@ pub const UNAVAILABLE_SUBJECTS: &str = "PUBSUB CLUSQMGR CLUSTER QCLUSTER TCLUSTE
 /// IBM MQ also has these pairs of a verb and a type that keelmq knows.
 pub const UNAVAILABLE_PAIRS: &[(Verb, Subject)] = &[
     (Verb::Alter, Subject::Security),
+    (Verb::Delete, Subject::AnyQueue),
     (Verb::Display, Subject::Security),
     (Verb::Reset, Subject::Object(Kind::QueueManager)),
     (Verb::Start, Subject::Object(Kind::QueueManager)),

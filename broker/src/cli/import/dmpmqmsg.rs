@@ -1,5 +1,7 @@
 //! Reads the files of IBM's dmpmqmsg and qload: lines of descriptor fields, and then lines of the body.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, bail, ensure};
 use keelmq_protocol::Quoted;
 use keelmq_protocol::limits::{MAX_BODY, MAX_DESCRIPTOR};
@@ -11,17 +13,32 @@ use super::reader::{Lines, Record, checked, id_from};
 /// A body, with the headers that IBM MQ keeps at its start.
 const MAX_DATA: usize = MAX_BODY as usize + 8 * MAX_DESCRIPTOR;
 
-/// An `A` or `N` line after a body's lines begins the next message.
+/// An `A` or `N` line after a body's lines begins the next message. So does a field that comes again, after an empty body.
 pub fn next_record(lines: &mut Lines) -> anyhow::Result<Option<Record>> {
     let mut descriptor = Mqmd::default();
     let mut data = None;
     let mut first_line = None;
+    let mut fields = HashSet::<Vec<u8>>::new();
     let mut digest = Sha256::new();
     while let Some((kind, rest)) = lines.text.split_first() {
         let kind = kind.to_ascii_uppercase();
-        if data.is_some() && matches!(kind, b'A' | b'N') {
-            break;
+        if matches!(kind, b'A' | b'N') {
+            let field = rest
+                .trim_ascii_start()
+                .iter()
+                .take(3)
+                .map(u8::to_ascii_uppercase)
+                .collect();
+            if data.is_some() || !fields.insert(field) {
+                data.get_or_insert_default();
+                break;
+            }
         }
+        ensure!(
+            lines.is_whole || !matches!(kind, b'X' | b'T'),
+            "line {} has no line ending, so the file may be cut inside a body. If it is whole, add one",
+            lines.number
+        );
         if kind != b'*' {
             first_line.get_or_insert(lines.number);
             digest.update(lines.text.trim_ascii_end());
@@ -29,7 +46,12 @@ pub fn next_record(lines: &mut Lines) -> anyhow::Result<Option<Record>> {
             read_line(kind, rest, &mut descriptor, &mut data)
                 .with_context(|| format!("line {} is not valid", lines.number))?;
         }
+        let number = lines.number;
         lines.advance()?;
+        // IBM's tools end each message with an empty line, which shows that a last one without a body is whole.
+        if lines.text.is_empty() && lines.number > number + 1 {
+            data.get_or_insert_default();
+        }
     }
     let Some(line) = first_line else {
         return Ok(None);

@@ -24,6 +24,8 @@ pub struct Lines {
     pub number: u64,
     /// The present line. It is empty only at the end of the file.
     pub text: Vec<u8>,
+    /// Whether the present line has its ending.
+    pub is_whole: bool,
 }
 
 impl Lines {
@@ -40,7 +42,7 @@ impl Lines {
                 (length as u64) < MAX_LINE,
                 "line {number} is longer than that of any message"
             );
-            self.text.pop_if(|last| *last == b'\n');
+            self.is_whole = self.text.pop_if(|last| *last == b'\n').is_some();
             while self.text.pop_if(|last| *last == b'\r').is_some() {}
             if length == 0 || !self.text.trim_ascii().is_empty() {
                 return Ok(());
@@ -62,8 +64,13 @@ impl Reader {
             input: Box::new(BufReader::with_capacity(64 << 10, decode_text(file))),
             number: 0,
             text: Vec::new(),
+            is_whole: true,
         };
         lines.advance()?;
+        ensure!(
+            !lines.text.contains(&b'\r'),
+            "its lines end with a carriage return alone. Save it with LF or CRLF"
+        );
         let is_json = match lines.text.trim_ascii_start().first() {
             None | Some(b'{' | b'[') => true,
             Some(b'*' | b'A' | b'N' | b'a' | b'n') => false,

@@ -1,6 +1,7 @@
 //! Reads the folders of an MQRFH2 header, which are XML: an application's properties, and those of JMS.
 
 use anyhow::{Context, bail, ensure};
+use keelmq_protocol::limits::MAX_DESCRIPTOR;
 use keelmq_protocol::{
     CorrelId, Descriptor, PropertyType, PropertyValue, Publication, Quoted, Stamp,
 };
@@ -9,6 +10,9 @@ use quick_xml::events::{BytesStart, Event};
 use super::ibm_headers::Header;
 
 const MAX_DEPTH: usize = 32;
+/// A name repeats those of the elements around it, so a short folder could otherwise need much memory.
+const MAX_FOLDER: usize = 2 * MAX_DESCRIPTOR;
+const MAX_FOLDERS: usize = 256;
 
 /// Each folder is a length and so many bytes.
 pub fn read_folders(
@@ -19,7 +23,10 @@ pub fn read_folders(
 ) -> anyhow::Result<()> {
     let mut properties = Vec::new();
     let mut at = 0;
+    let mut count = 0;
     while at < folders.bytes.len() {
+        count += 1;
+        ensure!(count <= MAX_FOLDERS, "it has over {MAX_FOLDERS} folders");
         let length = folders
             .number(at)
             .and_then(|length| usize::try_from(length).ok());
@@ -58,6 +65,7 @@ fn read_leaves(xml: &str) -> anyhow::Result<Vec<(String, PropertyValue)>> {
     reader.config_mut().expand_empty_elements = true;
     let mut leaves = Vec::new();
     let mut path = Vec::new();
+    let mut length = 0;
     // The element that was opened last, and where its text begins.
     let mut leaf = None;
     loop {
@@ -74,8 +82,12 @@ fn read_leaves(xml: &str) -> anyhow::Result<Vec<(String, PropertyValue)>> {
             Event::End(_) => {
                 if let Some((element, start)) = leaf.take().filter(|_| path.len() > 1) {
                     let name = path.join(".");
-                    let text =
-                        quick_xml::escape::unescape(xml.get(start..before).unwrap_or_default())?;
+                    let text = text_of(xml.get(start..before).unwrap_or_default())?;
+                    length += name.len() + text.len();
+                    ensure!(
+                        length <= MAX_FOLDER,
+                        "a folder's names and values have over {MAX_FOLDER} bytes"
+                    );
                     let value = value_of(&element, &text)
                         .with_context(|| format!("the property {}", Quoted(&name)))?;
                     leaves.push((name, value));
@@ -87,6 +99,21 @@ fn read_leaves(xml: &str) -> anyhow::Result<Vec<(String, PropertyValue)>> {
             _ => {}
         }
     }
+}
+
+/// What stands in a CDATA section is not escaped.
+fn text_of(content: &str) -> anyhow::Result<String> {
+    let mut text = String::new();
+    let mut rest = content;
+    while let Some((escaped, section)) = rest.split_once("<![CDATA[") {
+        let plain;
+        (plain, rest) = section
+            .split_once("]]>")
+            .context("a CDATA section has no end")?;
+        text += &quick_xml::escape::unescape(escaped)?;
+        text += plain;
+    }
+    Ok(text + &quick_xml::escape::unescape(rest)?)
 }
 
 fn value_of(element: &BytesStart, text: &str) -> anyhow::Result<PropertyValue> {

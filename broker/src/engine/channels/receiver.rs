@@ -10,7 +10,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use keelmq_protocol::limits::MAX_PRIORITY;
 use keelmq_protocol::{Feedback, Refusal, StallReason, check_topic};
-pub use placing::check_hops;
 use placing::{Arrival, Disposition, Placer};
 
 use super::connection::{End, Ending, RECHECK, breach};

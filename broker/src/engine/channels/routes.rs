@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use keelmq_protocol::{Address, Intent, Reason, Refusal, RouteStep};
 
 use super::calls::{Partner, called_channel, join_signal};
-use super::receiver::check_hops;
 use super::{ChannelState, Channels};
 use crate::engine::access::{Access, Peer};
 use crate::engine::api::{ConnectionId, Signal};
+use crate::engine::messaging::placement::check_hops;
 use crate::engine::messaging::placement::{self, Candidate};
 use crate::engine::routing::{self, Destination};
 use crate::engine::store::Store;

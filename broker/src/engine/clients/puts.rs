@@ -182,7 +182,10 @@ impl Connection {
         let message_id = MessageId::new(self.session_id, number);
         let plan = match route.topic() {
             Some(topic) => {
-                check_delay(put, placement::expiry_cap(store.catalog(), &route))?;
+                check_delay(
+                    put.options.delay_ms.map(Duration::from_millis),
+                    placement::expiry_cap(store.catalog(), &route),
+                )?;
                 let envelope = self.envelope(store, &route, put.descriptor.as_ref().clone());
                 let publication = publish::Publication {
                     route: &route,
@@ -241,7 +244,7 @@ impl Connection {
         };
         imports::passed_mark(
             store,
-            &imports::progress_key(store.catalog(), route, progress),
+            &imports::progress_key(store.catalog(), route, progress, import.stamp.is_some()),
             progress,
         )
     }
@@ -377,7 +380,12 @@ impl Connection {
                         dedup::use_up(store, key, window, new.message_id, unit, persistent);
                     }
                     if let Some(progress) = &progress {
-                        let key = imports::progress_key(store.catalog(), &route, progress);
+                        let key = imports::progress_key(
+                            store.catalog(),
+                            &route,
+                            progress,
+                            new.is_restored,
+                        );
                         dedup::use_up(
                             store,
                             key,
@@ -440,8 +448,21 @@ fn place_on_queue(
             store.env.publish(News::QueueFull(queue));
         }
     })?;
-    check_delay(put, placement.expiry_cap)?;
-    let placement = streaming::add_copy(store, placement, length)?;
+    let due_in = stamp.and_then(|stamp| stamp.due_at).map(|time| {
+        Duration::from_micros(
+            store
+                .to_steady_time(time)
+                .saturating_sub(store.steady_time()),
+        )
+    });
+    check_delay(
+        due_in.or(put.options.delay_ms.map(Duration::from_millis)),
+        placement.expiry_cap,
+    )?;
+    if put.import.is_some() {
+        placement::check_not_for_commands(&store.catalog()[route.last()])?;
+    }
+    let placement = streaming::add_copy(store, placement, length, 0)?;
     // A long body is admitted part by part.
     let body_bytes = length.min(store.piece_length() as u64);
     // An import's progress is logged even if its message is not.
@@ -464,8 +485,8 @@ fn place_restored(
 }
 
 /// Refuses a message that CAPEXPRY would discard before anybody could get it.
-fn check_delay(put: &Put, expiry_cap: Option<Duration>) -> Result<(), Refusal> {
-    match (expiry_cap, put.options.delay_ms.map(Duration::from_millis)) {
+fn check_delay(delay: Option<Duration>, expiry_cap: Option<Duration>) -> Result<(), Refusal> {
+    match (expiry_cap, delay) {
         (Some(cap), Some(delay)) if delay >= cap => Err(Refusal::new(
             Reason::EXPIRY_ERROR,
             format!(

@@ -20,12 +20,25 @@ use crate::journal::{
 pub const PROGRESS_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Its destination is no queue's name, so that no put has the same key, and DEDUPINT does not apply.
-pub fn progress_key(catalog: &Catalog, route: &Route, progress: &Progress) -> Arc<str> {
+///
+/// A queue that is defined anew has another key. So has an import that keeps identities, which a user without SETALL
+/// could otherwise make the broker skip.
+pub fn progress_key(
+    catalog: &Catalog,
+    route: &Route,
+    progress: &Progress,
+    keeps_identity: bool,
+) -> Arc<str> {
     let ordinary = dedup::key(catalog, route, "-");
     let (destination, _) = DedupEntry::split_key(&ordinary);
+    let instance = route
+        .queue()
+        .filter(|_| route.remote_address().is_none())
+        .map_or(0, |queue| queue.0.0);
+    let file = hex::encode(progress.file);
     DedupEntry::key_for_queue(
         format_args!("import:{destination}"),
-        &hex::encode(progress.file),
+        &format!("{instance}-{keeps_identity}-{file}"),
     )
 }
 
@@ -45,7 +58,7 @@ pub fn passed_mark(
     };
     if progress.number == mark.number() && mark != mark_of(progress) {
         let text = format!(
-            "{} messages were imported here from a file with the same first message, and this file differs from it up to this one. Nothing of it was stored. To store all its messages, give it another name with --name.",
+            "{} messages were imported here from a file with the same first message, and this file differs from it up to this one. Nothing of it was stored. To store all its messages, those that the other file had too, give it another name with --name.",
             mark.number()
         );
         return Err(Refusal::new(Reason::IMPORT_MISMATCH, text));

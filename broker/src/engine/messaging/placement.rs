@@ -278,6 +278,18 @@ pub fn check_room(store: &Store, queue: QueueId, earlier: u64, length: u64) -> R
     Ok(())
 }
 
+/// `crossed` counts the channels behind a message that is to cross one more.
+pub fn check_hops(store: &Store, crossed: u8) -> Result<(), Refusal> {
+    let limit = store.qmgr().max_hops;
+    if u64::from(crossed) >= limit {
+        let text = format!(
+            "It has crossed {crossed} channels, and MAXHOPS is {limit}. Look for a circle of DEFXMITQ or QREMOTE with `keelmq route`."
+        );
+        return Err(Refusal::new(Reason::HOP_LIMIT_REACHED, text));
+    }
+    Ok(())
+}
+
 /// `keeps_key_order` is for a message that a channel or a replay takes next, since those go by place and know no keys.
 pub(super) fn place_on(
     store: &Store,

@@ -13,18 +13,28 @@ use crate::ids::QueueId;
 use crate::objects::{QueueDef, StreamConfig};
 
 /// Adds the place of the copy, if the queue streams. It fails only under STRMQOS(MUSTDUP).
+///
+/// The copy goes on counting the channels that its original has crossed, or two queues could stream to each other for ever.
 pub fn add_copy(
     store: &Store,
     mut placement: Placement,
     length: u64,
+    hops: u8,
 ) -> Result<Placement, Refusal> {
     let queue = store.queue(placement.target.queue());
     let Some(stream) = &queue.config.stream else {
         return Ok(placement);
     };
-    let candidate = Candidate::new(length, placement.persistent).dropping_persistence_if_needed();
-    let copy = route_of_copies(store.catalog(), queue, stream)
-        .and_then(|route| placement::check_queue(store, &route, candidate));
+    let candidate = Candidate {
+        hops,
+        ..Candidate::new(length, placement.persistent).dropping_persistence_if_needed()
+    };
+    let copy = route_of_copies(store.catalog(), queue, stream).and_then(|route| {
+        if route.remote_address().is_some() {
+            placement::check_hops(store, hops)?;
+        }
+        placement::check_queue(store, &route, candidate)
+    });
     if let (Err(why), true) = (&copy, stream.is_required) {
         let text = format!(
             "{queue} has STRMQOS(MUSTDUP), and its STREAMQ takes no copy. {}",

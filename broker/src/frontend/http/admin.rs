@@ -169,8 +169,10 @@ fn json_items(asked: &JsonCommand, output: ScriptOutput) -> Result<Vec<Item>, Fa
     };
     let mut report: Value =
         serde_json::from_str(&command.text).map_err(|_| Failure::unexpected_answer())?;
+    let is_display =
+        command.reason.is_none() && asked.command.to_ascii_lowercase().starts_with("dis");
     if let Value::Array(objects) = report["objects"].take()
-        && !objects.is_empty()
+        && (is_display || !objects.is_empty())
     {
         let item = |content| Item {
             reason: None,
@@ -210,6 +212,10 @@ impl JsonCommand {
                 (format!("no{key}"), json!("yes"))
             }
             Value::Bool(true) if FLAGS.contains(&key.as_str()) => (key, json!("yes")),
+            Value::String(names) if key == "names" => (
+                key,
+                names.split(',').filter(|name| !name.is_empty()).collect(),
+            ),
             value => (key, value),
         };
         fields

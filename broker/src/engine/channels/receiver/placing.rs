@@ -74,18 +74,6 @@ pub struct Placer {
     too_large: Option<TooLargeForDisk>,
 }
 
-/// `crossed` counts the channels behind a message that is to cross one more.
-pub fn check_hops(store: &Store, crossed: u8) -> Result<(), Refusal> {
-    let limit = store.qmgr().max_hops;
-    if u64::from(crossed) >= limit {
-        let text = format!(
-            "It has crossed {crossed} channels, and MAXHOPS is {limit}. Look for a circle of DEFXMITQ or QREMOTE with `keelmq route`."
-        );
-        return Err(Refusal::new(Reason::HOP_LIMIT_REACHED, text));
-    }
-    Ok(())
-}
-
 impl Placer {
     pub fn note_taken(&mut self) {
         self.retrying = None;
@@ -210,7 +198,7 @@ impl Placer {
         let route = routing::resolve(end.store.catalog(), &arrival.destination)?;
         self.authorise(end, access, &route)?;
         if route.remote_address().is_some() {
-            check_hops(end.store, hops)?;
+            placement::check_hops(end.store, hops)?;
         }
         let message = Candidate {
             length: arrival.length.into(),
@@ -219,7 +207,7 @@ impl Placer {
             hops,
         };
         let placement = placement::check_queue(end.store, &route, message)
-            .and_then(|placement| streaming::add_copy(end.store, placement, message.length))
+            .and_then(|placement| streaming::add_copy(end.store, placement, message.length, hops))
             .map_err(|why| NotPlaced {
                 why,
                 queue: route.queue(),
