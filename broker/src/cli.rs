@@ -34,6 +34,7 @@ mod serve;
 mod settings;
 mod status;
 mod subscribe;
+mod systemd;
 mod trigger_monitor;
 mod user;
 mod work;

@@ -9,7 +9,7 @@ use keelmq_protocol::{
     Request, Response, Ticket, VERSION, VERSION_2, parse_addresses,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::TcpStream;
 use tokio_util::codec::Decoder as _;
 
 use crate::Options;
@@ -97,7 +97,12 @@ impl Options {
 
     async fn open_socket(&self, server: &str) -> std::io::Result<Result<Box<dyn Socket>, Refusal>> {
         if let Some(path) = server.strip_prefix("unix:") {
-            return Ok(Ok(Box::new(UnixStream::connect(path).await?)));
+            #[cfg(unix)]
+            return Ok(Ok(Box::new(tokio::net::UnixStream::connect(path).await?)));
+            #[cfg(not(unix))]
+            return Err(std::io::Error::other(format!(
+                "{path} is a Unix socket, which this system lacks"
+            )));
         }
         let addresses = parse_addresses(server).unwrap_or_default();
         let [(host, port)] = &addresses[..] else {

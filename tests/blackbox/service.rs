@@ -54,6 +54,22 @@ impl Supervisor {
     }
 }
 
+#[test]
+fn an_abstract_socket_hears_of_readiness() {
+    use std::os::linux::net::SocketAddrExt;
+    let name = format!("keelmq-test-{}", std::process::id());
+    let address = std::os::unix::net::SocketAddr::from_abstract_name(&name).unwrap();
+    let systemd = Supervisor {
+        socket: UnixDatagram::bind_addr(&address).unwrap(),
+        ..Supervisor::new()
+    };
+    systemd.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let launcher = ["env", &format!("NOTIFY_SOCKET=@{name}"), BINARY].map(Into::into);
+    let _broker =
+        BrokerProcess::start_through(launcher.into(), systemd.folder.path(), &[]).unwrap();
+    systemd.until("READY=1");
+}
+
 #[tokio::test]
 async fn systemd_hears_of_readiness_and_the_watchdog_starves_while_the_log_is_gone() {
     let systemd = Supervisor::new();

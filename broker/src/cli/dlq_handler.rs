@@ -76,7 +76,7 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         descriptors: HashMap::new(),
         others: 0,
     };
-    _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+    _ = super::systemd::notify(&[super::systemd::READY]);
     print_notice(format_args!("Handling the dead letters on {name}."));
     stop.run_until_cancelled(handler.run()).await.transpose()?;
     Ok(ExitCode::SUCCESS)

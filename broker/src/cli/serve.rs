@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +13,7 @@ use super::group_settings::group_config;
 use super::locate::{DEFAULT_ADDRESS, Target, folder_name, state_folder};
 use super::logging::Logging;
 use super::settings::Settings;
+use super::systemd::{self, READY, STOPPING, WATCHDOG};
 use crate::frontend::http;
 use crate::server::DEFAULT_NAME;
 use crate::{Broker, Config};
@@ -67,9 +67,8 @@ pub fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// Without systemd it does nothing.
-fn notify_systemd(states: &[NotifyState]) {
-    if let Err(error) = sd_notify::notify(states) {
+fn notify_systemd(states: &[&str]) {
+    if let Err(error) = systemd::notify(states) {
         tracing::warn!("Cannot notify systemd: {error}");
     }
 }
@@ -82,16 +81,15 @@ async fn serve(settings: Settings, logging: &Logging) -> anyhow::Result<()> {
         [SignalKind::terminate(), SignalKind::interrupt()],
         stop.clone(),
     )?);
-    let mut checks = tokio::time::interval(
-        sd_notify::watchdog_enabled().map_or(CHECK_INTERVAL, |limit| {
+    let mut checks =
+        tokio::time::interval(systemd::watchdog_limit().map_or(CHECK_INTERVAL, |limit| {
             (limit / 4).clamp(Duration::from_millis(1), CHECK_INTERVAL)
-        }),
-    );
+        }));
     let mut starting = std::pin::pin!(start(&settings, &stop));
     let broker = loop {
         tokio::select! {
             started = &mut starting => break started?,
-            _ = checks.tick(), if settings.standby => notify_systemd(&[NotifyState::Watchdog]),
+            _ = checks.tick(), if settings.standby => notify_systemd(&[WATCHDOG]),
         }
     };
     let Some(broker) = broker else { return Ok(()) };
@@ -102,7 +100,7 @@ async fn serve(settings: Settings, logging: &Logging) -> anyhow::Result<()> {
     );
     let ready = format!("{} ready on {}", broker.name(), broker.address());
     logging.announce(&ready);
-    notify_systemd(&[NotifyState::Ready, NotifyState::Status(&ready)]);
+    notify_systemd(&[READY, &systemd::status(&ready)]);
 
     let failed = broker.stop_token();
     let mut last = Ok(());
@@ -117,16 +115,16 @@ async fn serve(settings: Settings, logging: &Logging) -> anyhow::Result<()> {
                     if let (Err(why), Ok(())) = (&health, &last) {
                         tracing::error!("The broker is not healthy. {why}");
                     }
-                    notify_systemd(&[NotifyState::Status(health.as_ref().err().unwrap_or(&ready))]);
+                    notify_systemd(&[&systemd::status(health.as_ref().err().unwrap_or(&ready))]);
                 }
                 if health.is_ok() {
-                    notify_systemd(&[NotifyState::Watchdog]);
+                    notify_systemd(&[WATCHDOG]);
                 }
                 last = health;
             }
         }
     }
-    notify_systemd(&[NotifyState::Stopping]);
+    notify_systemd(&[STOPPING]);
     broker.stop()?;
     tracing::info!("Stopped cleanly.");
     Ok(())
@@ -169,7 +167,7 @@ async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<
         if std::mem::take(&mut is_first_try) {
             let text = format!("Standing by, while another broker has {}.", data.display());
             tracing::info!("{text}");
-            notify_systemd(&[NotifyState::Ready, NotifyState::Status(&text)]);
+            notify_systemd(&[READY, &systemd::status(&text)]);
         }
     }
     Ok(None)

@@ -76,7 +76,7 @@ impl Monitor<'_> {
         let stop = self.stop.clone();
         let server = self.target.address()?;
         let mut initq = self.open(&server).await?;
-        _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+        _ = super::systemd::notify(&[super::systemd::READY]);
         let ended = stop.run_until_cancelled(async {
             loop {
                 print_notice(format_args!("Watching {}.", self.args.initq));
