@@ -49,7 +49,7 @@ impl Broker {
     /// Recovers the log, runs the scripts, and returns once clients can connect. A member of a group returns once it
     /// listens, whatever its role.
     pub fn start(config: Config) -> anyhow::Result<Self> {
-        let commands = scripts::read(&config.scripts)?;
+        let commands = scripts::read(&config.scripts, config.admin_password_hash.as_deref())?;
         let disk = startup::lock_disk(&config)?;
         let socket = match &config.socket {
             Some(socket) => socket.clone(),

@@ -1,4 +1,4 @@
-//! The command line: one file for each subcommand. All but `serve`, `check` and `group` use only the client's public API.
+//! The command line: one file for each subcommand. All but `serve`, `check`, `health` and `group` use only the client's public API.
 
 mod backup;
 mod bench;
@@ -14,6 +14,7 @@ mod get;
 mod group;
 mod group_demo;
 mod group_settings;
+mod health;
 mod import;
 mod locate;
 mod logging;
@@ -65,6 +66,8 @@ enum Command {
     Mqsc(mqsc::Args),
     /// Show each queue and channel, what is wrong, and what to do
     Status(status::Args),
+    /// Check that a broker is alive, as a container's health check does
+    Health(health::Args),
     /// Put messages on a queue, and print each id once the message is on disk
     Put(put::QueueArgs),
     /// Take messages from a queue, and print them
@@ -125,6 +128,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args, &target),
         Command::Mqsc(args) => return mqsc::run(args, &target),
         Command::Status(args) => block_on(&target, status::run(args, &target)),
+        Command::Health(args) => health::run(args),
         Command::Put(args) => block_on(&target, put::run(args, &target)),
         Command::Get(args) => block_on(&target, get::run(args, &target)),
         Command::Browse(args) => block_on(&target, browse::run(args, &target)),

@@ -195,6 +195,7 @@ async fn every_key_of_the_supplied_configuration_works_and_an_unknown_one_is_an_
         .replace(":9443", ":0")
         .replace("16MB", "1mb");
     std::fs::write(folder.path().join("QM1.mqsc"), "DEFINE QLOCAL(FROM.FILE)").unwrap();
+    std::fs::write(folder.path().join("admin-password"), PASSWORD).unwrap();
     // The keys of a group are read first. Without the other members it could not serve, so they are then left out.
     let arguments = ["--config", file.to_str().unwrap()];
     std::fs::write(&file, &text).unwrap();
@@ -220,4 +221,56 @@ async fn every_key_of_the_supplied_configuration_works_and_an_unknown_one_is_an_
         error.contains("unknown field `stand-by`") && error.contains("line"),
         "{error}"
     );
+}
+
+#[tokio::test]
+async fn the_environment_gives_the_settings_a_folder_of_scripts_and_a_first_user() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [
+        ("10-queues.mqsc", "DEFINE QLOCAL(Q) MAXDEPTH(1)"),
+        ("20-more.MQSC", "ALTER QLOCAL(Q) MAXDEPTH(2)"),
+        (".hidden.mqsc", "not MQSC"),
+        ("password", "first secret\r\n"),
+    ];
+    for (name, text) in files {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let path = folder.path().display();
+    let launcher = [
+        "env",
+        "KEELMQ_NAME=QM7",
+        "KEELMQ_HTTP=127.0.0.1:0",
+        "KEELMQ_HTTP_CLEAR_PASSWORDS=1",
+        &format!("KEELMQ_MQSC={path}"),
+        &format!("KEELMQ_ADMIN_PASSWORD_FILE={path}/password"),
+        BINARY,
+    ];
+    let mut broker =
+        BrokerProcess::start_through(launcher.map(Into::into).into(), folder.path(), &[]).unwrap();
+    for password in ["first secret", "second secret"] {
+        let options = keelmq_client::Options::new().login("admin", password);
+        let client = options.connect(broker.address()).await.unwrap();
+        assert_eq!(client.qmgr(), "QM7");
+        assert_eq!(
+            command(&client, "DISPLAY QLOCAL(Q)").await["objects"][0]["maxdepth"],
+            2
+        );
+        std::fs::write(folder.path().join("password"), "second secret").unwrap();
+        broker.kill_and_restart().unwrap();
+    }
+    assert!(!broker.log().contains("argon2"));
+
+    let log = broker.log();
+    let url = log
+        .split_whitespace()
+        .rfind(|word| word.starts_with("http://"))
+        .unwrap();
+    let health = [
+        "health",
+        "--http",
+        url.trim_start_matches("http://").trim_end_matches('/'),
+    ];
+    assert_eq!(output(&broker, &health, ""), "The broker is healthy.\n");
+    broker.kill().unwrap();
+    assert_fails(keelmq(&broker, &health, ""), &["no broker answers"]);
 }

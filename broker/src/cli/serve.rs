@@ -12,10 +12,11 @@ use tokio_util::sync::CancellationToken;
 use super::group_settings::group_config;
 use super::locate::{DEFAULT_ADDRESS, Target, folder_name, state_folder};
 use super::logging::Logging;
+use super::password::read_password;
 use super::settings::Settings;
 use super::systemd::{self, READY, STOPPING, WATCHDOG};
 use crate::frontend::http;
-use crate::server::DEFAULT_NAME;
+use crate::server::{DEFAULT_NAME, hash_password};
 use crate::{Broker, Config};
 
 /// Health is checked this often, or more if the watchdog needs it.
@@ -26,8 +27,8 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
     after_help = "SIGTERM and Ctrl-C stop it cleanly, and SIGHUP reads its certificates again. KEELMQ_LOG=debug logs each connection."
 )]
 pub struct Args {
-    /// A TOML file with any of these flags as keys. A flag overrides its key
-    #[arg(long, value_name = "FILE")]
+    /// A TOML file with any of these flags as keys. A flag or a variable overrides its key
+    #[arg(long, env = "KEELMQ_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,
@@ -138,6 +139,12 @@ async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<
             settings.name.as_deref().unwrap_or(DEFAULT_NAME),
         )),
     };
+    let read = |file| read_password(Some(file), "").context("cannot use `admin-password-file`");
+    let password = settings
+        .admin_password_file
+        .as_deref()
+        .map(read)
+        .transpose()?;
     let config = Config {
         name: settings.name.clone(),
         listen: settings
@@ -147,6 +154,9 @@ async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<
             .to_owned(),
         socket: settings.socket.clone(),
         scripts: settings.mqsc.clone(),
+        admin_password_hash: password
+            .map(|password| hash_password(&password))
+            .transpose()?,
         segment_size: settings.segment_size,
         group: group_config(settings)?,
         ..Config::new(&data)

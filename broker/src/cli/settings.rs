@@ -1,9 +1,10 @@
-//! The settings of `keelmq serve`. Each is a flag, and a key of the configuration file.
+//! The settings of `keelmq serve`. Each is a flag, a variable of the environment, and a key of the configuration file.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use clap::builder::BoolishValueParser;
 use keelmq_storage::SegmentSize;
 use serde::{Deserialize, Deserializer};
 
@@ -23,54 +24,72 @@ pub enum LogFormat {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     /// The queue manager's name [default: the data folder's, or QM1]
-    #[arg(long)]
+    #[arg(long, env = "KEELMQ_NAME")]
     pub name: Option<String>,
     /// The folder for the log and the socket [default: ~/.local/state/keelmq/NAME]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, env = "KEELMQ_DATA", value_name = "DIR")]
     pub data: Option<PathBuf>,
     /// The TCP address. Port 0 takes a free one [default: 127.0.0.1:1414]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, env = "KEELMQ_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
     /// The Unix socket [default: keelmq.sock in the data folder]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, env = "KEELMQ_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
     /// The address for REST, metrics and the console, such as 127.0.0.1:9443 [default: none]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, env = "KEELMQ_HTTP", value_name = "ADDR")]
     pub http: Option<String>,
     /// A host name by which HTTP may be called without TLS. May be repeated
-    #[arg(long, value_name = "NAME")]
+    #[arg(
+        long,
+        env = "KEELMQ_HTTP_HOST",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
     pub http_host: Vec<String>,
     /// Take HTTP passwords from other hosts without TLS
-    #[arg(long)]
+    #[arg(long, env = "KEELMQ_HTTP_CLEAR_PASSWORDS", value_parser = BoolishValueParser::new())]
     pub http_clear_passwords: bool,
-    /// MQSC to run at every start. An object that exists is no error
-    #[arg(long, value_name = "FILE")]
+    /// A file of MQSC to run at every start, or a folder of *.mqsc files. An object that exists is no error
+    #[arg(long, env = "KEELMQ_MQSC", value_name = "PATH")]
     pub mqsc: Vec<PathBuf>,
+    /// A file that holds the password of the user `admin`, who is made or changed at every start as an administrator
+    #[arg(long, env = "KEELMQ_ADMIN_PASSWORD_FILE", value_name = "FILE")]
+    pub admin_password_file: Option<PathBuf>,
     /// The size of the log's files, for a new data folder [default: 16MB]
-    #[arg(long, value_name = "SIZE", value_parser = segment_size)]
+    #[arg(long, env = "KEELMQ_SEGMENT_SIZE", value_name = "SIZE", value_parser = segment_size)]
     #[serde(deserialize_with = "segment_size_in_file")]
     pub segment_size: Option<SegmentSize>,
     /// While another broker has the data folder, wait, and then take over
-    #[arg(long)]
+    #[arg(long, env = "KEELMQ_STANDBY", value_parser = BoolishValueParser::new())]
     pub standby: bool,
     /// In a group: this member's name [default: the host's name]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, env = "KEELMQ_MEMBER", value_name = "NAME")]
     pub member: Option<String>,
     /// The three or five members of a group, each with the address at which the others reach it
-    #[arg(long, value_name = "NAME=HOST:PORT", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "KEELMQ_MEMBERS",
+        value_name = "NAME=HOST:PORT",
+        value_delimiter = ','
+    )]
     pub members: Vec<String>,
     /// In a group: the file that `keelmq group key` has made
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, env = "KEELMQ_GROUP_KEY", value_name = "FILE")]
     pub group_key: Option<PathBuf>,
     /// In a group: where to listen for the other members [default: by this member's entry in --members]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, env = "KEELMQ_GROUP_LISTEN", value_name = "ADDR")]
     pub group_listen: Option<String>,
     /// In a group: how long a leader may be silent before another is elected [default: 2s]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, env = "KEELMQ_FAILOVER_TIMEOUT", value_name = "DURATION", value_parser = parse_duration)]
     #[serde(deserialize_with = "duration_in_file")]
     pub failover_timeout: Option<Duration>,
     /// How to write the broker's own log [default: text]
-    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    #[arg(
+        long,
+        env = "KEELMQ_LOG_FORMAT",
+        value_name = "FORMAT",
+        ignore_case = true
+    )]
     pub log_format: Option<LogFormat>,
 }
 
@@ -94,7 +113,7 @@ fn duration_in_file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duratio
 }
 
 impl Settings {
-    /// Fills in from the configuration file what no flag has set. Relative paths in the file are
+    /// Fills in from the configuration file what no flag or variable has set. Relative paths in the file are
     /// resolved against the file's own folder.
     pub fn over_file(self, path: &Path) -> anyhow::Result<Self> {
         let text = crate::text_file::read(path, MAX_FILE)?;
@@ -122,6 +141,9 @@ impl Settings {
             http_host: [file.http_host, self.http_host].concat(),
             http_clear_passwords: self.http_clear_passwords || file.http_clear_passwords,
             mqsc: file.mqsc.into_iter().map(beside).chain(self.mqsc).collect(),
+            admin_password_file: self
+                .admin_password_file
+                .or(file.admin_password_file.map(beside)),
             segment_size: self.segment_size.or(file.segment_size),
             standby: self.standby || file.standby,
             member: self.member.or(file.member),

@@ -30,8 +30,10 @@ pub struct Config {
     pub listen: String,
     /// The Unix socket, if it is not to be in the data folder.
     pub socket: Option<PathBuf>,
-    /// MQSC files to run before serving.
+    /// MQSC files, or folders of them, to run before serving.
     pub scripts: Vec<PathBuf>,
+    /// With this, the user `admin` is defined as an administrator before the scripts run.
+    pub admin_password_hash: Option<String>,
     /// The size of the log's files. It can be chosen only for a new folder.
     pub segment_size: Option<SegmentSize>,
     /// A disk for the log, in place of the data folder's.
@@ -75,6 +77,7 @@ impl Config {
             listen: "127.0.0.1:0".into(),
             socket: None,
             scripts: Vec::new(),
+            admin_password_hash: None,
             segment_size: None,
             disk: None,
             group: None,

@@ -1,8 +1,9 @@
 //! The `--mqsc` files, which run at each start.
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 
-use anyhow::{anyhow, bail};
+use anyhow::{Context, anyhow, bail};
 use keelmq_protocol::Reason;
 
 use super::commands::Commands;
@@ -24,22 +25,59 @@ pub struct ScriptCommand {
 }
 
 /// One syntax error in any file stops the start before anything runs.
-pub fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<ScriptCommand>> {
+pub fn read(
+    paths: &[PathBuf],
+    admin_password_hash: Option<&str>,
+) -> anyhow::Result<Vec<ScriptCommand>> {
     let mut commands = Vec::new();
+    if let Some(hash) = admin_password_hash {
+        let script = format!("DEFINE USER('admin') GROUPS('mqm') PWDHASH('{hash}') REPLACE");
+        parse("admin-password-file", &script, &mut commands)?;
+    }
     for path in paths {
-        let file = path.display();
-        let script = text_file::read(path, MAX_FILE)?;
-        for statement in mqsc::split(&script, 1) {
-            let command = mqsc::parse(&statement)
-                .map_err(|report| anyhow!("{file}: {}", report.to_string().trim_end()))?;
-            commands.push(ScriptCommand {
-                location: format!("{file}, line {}", statement.first_line),
-                text: statement.masked_text(),
-                command,
-            });
+        for file in files_of(path).with_context(|| format!("cannot read {}", path.display()))? {
+            parse(
+                file.display(),
+                &text_file::read(&file, MAX_FILE)?,
+                &mut commands,
+            )?;
         }
     }
     Ok(commands)
+}
+
+/// The file itself, or a folder's scripts in the order of their names. Editors and Kubernetes keep hidden files there.
+fn files_of(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(path)? {
+        let name = entry?.file_name();
+        let text = name.to_string_lossy().to_ascii_lowercase();
+        if text.ends_with(".mqsc") && !text.starts_with('.') {
+            files.push(path.join(name));
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn parse(
+    source: impl Display,
+    script: &str,
+    commands: &mut Vec<ScriptCommand>,
+) -> anyhow::Result<()> {
+    for statement in mqsc::split(script, 1) {
+        let command = mqsc::parse(&statement)
+            .map_err(|report| anyhow!("{source}: {}", report.to_string().trim_end()))?;
+        commands.push(ScriptCommand {
+            location: format!("{source}, line {}", statement.first_line),
+            text: statement.masked_text(),
+            command,
+        });
+    }
+    Ok(())
 }
 
 /// The scripts run at every start, so what an earlier start did is no error, and no message is ever discarded.
