@@ -1,6 +1,6 @@
 // Whatever changes the broker goes through one dialog. It shows what will happen, asks once and runs once.
 
-import { ofQueue, post, runScript } from "./api.js";
+import { Failure, ofQueue, post, runScript } from "./api.js";
 import { box, button, field, form, make, openDialog, patch, problem, withCommands } from "./dom.js";
 import { count, messages } from "./format.js";
 
@@ -86,7 +86,7 @@ export const commandButton = (view, verb, effect, command) =>
 const VERBS = {
   Replay: { action: () => "replay", effect: () => "Each goes back to the queue that it was meant for, with all its attempts.", past: "Replayed" },
   "Replay to": { action: (replay_to) => ({ replay_to }), effect: (target) => `They go to ${target} as ordinary messages.`, past: "Replayed" },
-  Move: { action: (move) => ({ move }), effect: (target) => `They go to ${target} as they are. A dead letter stays one.`, past: "Moved" },
+  Move: { action: (move) => ({ move }), effect: (target) => `They go to ${target} as they are. A dead letter stays one, and a message from a transmission queue becomes one unless it goes to another.`, past: "Moved" },
   Discard: { action: () => "discard", effect: () => "They are deleted, and cannot be brought back.", past: "Discarded" },
   Clear: { action: () => "discard", effect: () => "They are deleted, and cannot be brought back.", past: "Discarded" },
 };
@@ -105,8 +105,8 @@ async function runPlan(token, total, past, progress) {
     progress.show(make("progress", { max: total, value: done + gone }), ` ${count(done)} of ${count(total)}`);
   }
   return [
-    line(`${past} ${count(done)} of ${messages(total)}.`),
-    ...(gone > 0 ? [line(`${messages(gone)} had left the queue meanwhile, or a client had taken hold.`)] : []),
+    line(`${past} ${failure instanceof Failure && failure.status === 0 ? "at least " : ""}${count(done)} of ${messages(total)}.`),
+    ...(gone > 0 ? [line(`${messages(gone)} had left or changed meanwhile, or a client held them.`)] : []),
     ...(failure ? [problem(failure)] : []),
   ];
 }
@@ -129,7 +129,7 @@ export function actOnMessages(view, verb, queue, choice, which) {
     if (plan.count === 0) return { content: [line("There are no such messages now."), ...held] };
     if (plan.is_hopeless) return { content: [problem(plan.refusal)] };
     const content = [
-      make("p", {}, make("strong", {}, `${word} ${messages(plan.count)} on ${queue}`), `: ${which}.`),
+      make("p", {}, make("strong", {}, `${word} ${messages(plan.count)} on ${plan.queue ?? queue}`), `: ${which}.`),
       line(`${effect(target)} Messages that arrive from now on are not touched.`),
       ...held,
       ...(plan.is_complete ? [] : [line("The queue has more than one action takes. Repeat it for the rest.")]),

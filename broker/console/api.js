@@ -19,6 +19,8 @@
 
 /** For a read, and for a change or a long download. */
 const [PATIENCE, LONG_PATIENCE] = [8_000, 120_000];
+/** The browser sent a change again, and the broker knew it by its id. */
+const REPEATED = 409;
 const NOT_AUTHORIZED = 2035;
 /** What a display answers when it finds nothing. */
 const NOT_FOUND = [2085, 2428, 3065];
@@ -90,8 +92,8 @@ const own = (route, query) => `keelmq/v1/console/${route}?${new URLSearchParams(
 /** @type {(queue: string, route: string) => string} */
 export const ofQueue = (queue, route) => `queues/${encodeURIComponent(queue)}/${route}`;
 
-/** @type {(route: string, query: Record<string, string>, signal?: AbortSignal) => Promise<any>} */
-export const read = (route, query, signal) => request(own(route, query), { signal }, (response) => response.json());
+/** @type {(route: string, query: Record<string, string>, signal?: AbortSignal, isLong?: boolean) => Promise<any>} */
+export const read = (route, query, signal, isLong) => request(own(route, query), { signal, patience: isLong ? LONG_PATIENCE : PATIENCE }, (response) => response.json());
 
 /** @type {(route: string, query: Record<string, string>, signal: AbortSignal) => Promise<ArrayBuffer>} */
 export const download = (route, query, signal) =>
@@ -100,10 +102,11 @@ export const download = (route, query, signal) =>
 /** @type {(path: string, options: Options) => Promise<any>} */
 async function change(path, options) {
   try {
-    const text = await request(path, { ...options, method: "POST", patience: LONG_PATIENCE }, (response) => response.text());
+    const headers = { ...options.headers, "console-request": String(crypto.getRandomValues(new BigUint64Array(1))[0]) };
+    const text = await request(path, { ...options, headers, method: "POST", patience: LONG_PATIENCE }, (response) => response.text());
     return text && JSON.parse(text);
   } catch (error) {
-    if (!(error instanceof Failure && error.status === 0)) throw error;
+    if (!(error instanceof Failure && [0, REPEATED].includes(error.status))) throw error;
     throw new Failure(0, `${error.message} The request may or may not have taken effect. Look before you repeat it.`);
   }
 }

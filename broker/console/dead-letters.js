@@ -11,6 +11,8 @@ import { count } from "./format.js";
  * @typedef {{queue: Queue, groups: Group[], note?: string}} Listing
  */
 
+/** Listing more messages than this can take longer than a read may. */
+const DEEP = 100_000;
 const HEADINGS = ["Queue", "Reason", ">Count", "Meant for", "The first one's cause", ">"];
 
 /** A queue is listed again only if this has changed, since a deep one takes a while. @param {Queue} queue */
@@ -19,7 +21,7 @@ const versionOf = ({ arrived, departed, stuck, dead_letters }) => `${arrived} ${
 /** @type {(queue: Queue, signal: AbortSignal) => Promise<Listing>} */
 async function list(queue, signal) {
   try {
-    const { groups, is_complete } = await read(ofQueue(queue.name, "dead-letters"), {}, signal);
+    const { groups, is_complete } = await read(ofQueue(queue.name, "dead-letters"), {}, signal, queue.depth > DEEP);
     return { queue, groups, note: is_complete ? undefined : "It has more than these. The rest appear as you deal with them." };
   } catch (error) {
     if (!(error instanceof Failure) || [0, 401, 503].includes(error.status)) throw error;

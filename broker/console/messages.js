@@ -24,8 +24,8 @@ const FIELDS = {
 };
 
 /** @param {Descriptor} descriptor */
-const stateOf = ({ standing, dead_letter }) =>
-  dead_letter ? badge("warning", dead_letter.reason_name) : badge({ ready: "good", parked: "warning" }[standing] ?? "note", standing);
+const stateOf = ({ standing, dead_letter, expired }) =>
+  dead_letter ? badge("warning", dead_letter.reason_name + (expired ? ", expired" : standing === "held" ? ", held" : "")) : badge({ ready: "good", parked: "warning" }[standing] ?? "note", standing);
 
 /**
  * @param {import("./view.js").View} view

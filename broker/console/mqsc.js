@@ -6,6 +6,7 @@ import { box, card, form, make, problem, quiet } from "./dom.js";
 
 /** The verbs that can remove messages. A script with one of them is shown for confirmation first. */
 const REMOVES = /\b(CLEAR|DELETE|RESET|RESOLVE)\b/i;
+const CONTINUATION = /[+-]\s*\n\s*/g;
 
 /** It outlasts a visit to another page. */
 let draft = "";
@@ -34,7 +35,7 @@ export function mqscPage(view) {
     const text = script.value;
     if (isRunning) return;
     result.replaceChildren();
-    if (!REMOVES.test(text)) return run(text);
+    if (!REMOVES.test(text.replace(CONTINUATION, ""))) return run(text);
     confirmAction(view, { title: "Run MQSC", verb: "Run", isDangerous: true }, () => ({
       content: [make("p", {}, "This script can remove messages or objects, which cannot be undone."), make("pre", {}, text)],
       run: async () => [(await run(text)).cloneNode(true)],

@@ -29,7 +29,7 @@ function switches(view, { name, refuses_puts, refuses_gets }) {
     );
   return [
     toggle("PUT", "puts", refuses_puts, `Puts to ${name} are refused with 2051 until you allow them.`),
-    toggle("GET", "gets", refuses_gets, `Nothing is delivered from ${name} until you allow gets.`),
+    toggle("GET", "gets", refuses_gets, `Nothing is delivered from ${name} until you allow gets. As in IBM MQ, it cannot be browsed either, so its messages cannot be listed or moved here meanwhile.`),
   ];
 }
 

@@ -148,7 +148,7 @@ async fn a_keys_order_survives_although_its_priorities_differ() {
         )
     };
     let lines: Vec<String> = (0..700).map(line).collect();
-    output(&broker, &["put", "A", "--json"], &lines.join("\n"));
+    output(&broker, &["put", "A", "--json"], lines.join("\n"));
     output(&broker, &["copy", "A", "COPIED"], "");
     output(&broker, &["move", "A", "MOVED"], "");
     let expected: String = (0..700).map(|number| format!("{number}\n")).collect();

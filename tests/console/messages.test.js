@@ -161,7 +161,8 @@ test("move and clear touch only the messages that they showed", async (context) 
   await picture("confirm");
   broker.run(["put", "ORDERS", "--body", "late", "--priority", "9"]);
   const [request] = await Promise.all([page.waitForRequest(/console\/plans\//), confirm("Clear", "Discarded 198 of 198 messages.")]);
-  assert.equal((await page.request.fetch(request)).status(), 410);
+  assert.equal((await page.request.fetch(request)).status(), 409);
+  assert.equal((await page.request.post(request.url(), { headers: { "ibm-mq-rest-csrf-token": "" } })).status(), 410);
 
   await button("Move all").click();
   await answer("OTHER");
@@ -227,4 +228,32 @@ test("a user who may only browse signs in and reads, and can change nothing", as
   await button("Put", dialog).click();
   await shows("dialog .problem", "2035");
   assert.equal(broker.depth("ORDERS"), 1);
+});
+
+test("a request that the browser repeats runs once, and a plan spares what has changed or could overtake", async (context) => {
+  const broker = await brokerWith(context, `${QUEUES}\nDEF QL(NARROW) MAXMSGL(10)\nDEF QM(MODEL) DEFTYPE(PERMDYN)\nALTER QMGR DEADQ(' ')`);
+  const { page, dialog, shows, button, confirm } = await openConsole(context, broker, "queue/ORDERS");
+  await page.route(/\/message$/, (route) => route.fetch().then(() => route.continue()));
+  await button("Put a message").click();
+  await button("Put", dialog).click();
+  await shows("dialog .problem", "may or may not have taken effect");
+  assert.equal(broker.depth("ORDERS"), 1);
+
+  reject(broker, "ORDERS", 1);
+  await page.goto(`${broker.url}#dead-letters`);
+  await button("Discard").click();
+  await shows("dialog", "Discard 1 message");
+  broker.run(["replay", "ORDERS"]);
+  await confirm("Discard", "Discarded 0 of 1");
+
+  broker.run(["put", "ORDERS"], "this one is too long\nlast\n");
+  await page.goto(`${broker.url}#queue/ORDERS`);
+  await button("Move all").click();
+  await dialog.getByLabel("To which queue").fill("NARROW");
+  await button("Continue").click();
+  await confirm("Move", "Moved 1 of 3");
+  assert.deepEqual(["ORDERS", "NARROW"].map(broker.depth), [2, 1]);
+
+  await page.goto(`${broker.url}#queue/MODEL`);
+  await shows(".problem", "model queue");
 });

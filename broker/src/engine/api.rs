@@ -339,6 +339,32 @@ impl Bodies {
 pub enum Chosen {
     ById(Vec<MessageId>),
     Listed(Vec<MessageRef>),
+    /// As `Listed`, but only those that still are as they were shown. The reply ends early, with the first refusal
+    /// after which a later message could overtake.
+    Shown(Vec<MessageRef>, Shown),
+}
+
+/// What was true of some messages when an operator was shown them.
+#[derive(Debug, Clone, Copy)]
+pub struct Shown {
+    /// A message that has been moved since then has this sequence, or a higher one.
+    pub before: u64,
+    /// Each was a dead letter, parked or damaged.
+    pub had_failed: bool,
+}
+
+impl Shown {
+    /// Whether the other messages may go on after this refusal of one.
+    pub fn concerns_one(refusal: &Refusal) -> bool {
+        use keelmq_protocol::Reason;
+        [
+            Reason::NO_MSG_AVAILABLE,
+            Reason::NOT_A_DEAD_LETTER,
+            Reason::MESSAGE_EXPIRED,
+            Reason::MESSAGE_DAMAGED,
+        ]
+        .contains(&refusal.reason)
+    }
 }
 
 /// How a prepared unit of work, or a channel's doubt, is settled.

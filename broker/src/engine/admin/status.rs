@@ -254,8 +254,13 @@ impl Inspector<'_> {
         })
     }
 
-    /// The queue that a BOQNAME or a DEADQ leads to.
-    fn local_queue_behind(self, name: &Option<String>) -> Option<String> {
+    /// Any message that is stored or moved from now on gets this sequence, or a higher one.
+    pub fn next_sequence(self) -> u64 {
+        self.engine.store.state().next_id()
+    }
+
+    /// The local queue that a name, such as a BOQNAME or a DEADQ, leads to.
+    pub fn local_queue_behind(self, name: &Option<String>) -> Option<String> {
         let route = routing::resolve(self.catalog(), &name.as_ref()?.into()).ok()?;
         Some(self.catalog()[route.queue()?].name.clone())
     }

@@ -34,7 +34,7 @@ pub fn progress_key(
     let instance = route
         .queue()
         .filter(|_| route.remote_address().is_none())
-        .map_or(0, |queue| queue.0.0);
+        .map_or(0, |queue| queue.0);
     let file = hex::encode(progress.file);
     DedupEntry::key_for_queue(
         format_args!("import:{destination}"),

@@ -10,7 +10,7 @@ use keelmq_protocol::{Address, MessageId, MessageRef, Reason, Redrive, Refusal};
 use super::placement::{self, Candidate, Placement};
 use super::{expiry, relocation, storing};
 use crate::engine::access::{Access, Peer};
-use crate::engine::api::Chosen;
+use crate::engine::api::{Chosen, Shown};
 use crate::engine::env::Level;
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{MessageStatus, Slot, Store, Write};
@@ -31,6 +31,12 @@ fn is_free(status: MessageStatus) -> bool {
     status.is_queued() || status == MessageStatus::Damaged
 }
 
+fn is_as_shown(store: &Store, slot: Slot, shown: Shown) -> bool {
+    let messages = store.messages();
+    let has_failed = messages.is_set_aside(slot) || messages[slot].status == MessageStatus::Damaged;
+    messages[slot].place.sequence() < shown.before && (has_failed || !shown.had_failed)
+}
+
 impl Redriving<'_> {
     /// Returns the refusal of each message, or None for one that was done.
     pub fn run(
@@ -41,7 +47,7 @@ impl Redriving<'_> {
     ) -> Result<Vec<Option<Refusal>>, Refusal> {
         let count = match chosen {
             Chosen::ById(ids) => ids.len(),
-            Chosen::Listed(listed) => listed.len(),
+            Chosen::Listed(listed) | Chosen::Shown(listed, _) => listed.len(),
         };
         if count > MAX_REDRIVE {
             return Err(Refusal::new(
@@ -53,18 +59,27 @@ impl Redriving<'_> {
             Chosen::ById(ids) => (0..count)
                 .map(|index| self.find_by_id(store, ids, index))
                 .collect(),
-            Chosen::Listed(listed) => listed.iter().copied().map(Ok).collect(),
+            Chosen::Listed(listed) | Chosen::Shown(listed, _) => {
+                listed.iter().copied().map(Ok).collect()
+            }
         };
         let mut refusals = Vec::new();
         let mut done = BTreeMap::<Option<Address>, Vec<MessageId>>::new();
         for message in messages {
             let result = message.and_then(|message| {
                 let slot = self.find_listed(store, message)?;
+                if matches!(chosen, Chosen::Shown(_, shown) if !is_as_shown(store, slot, *shown)) {
+                    return Err(self.has_left(store, message.id));
+                }
                 let destination = self.act_on(store, access, slot)?;
                 done.entry(destination).or_default().push(message.id);
                 Ok(())
             });
+            let is_last = matches!((chosen, &result), (Chosen::Shown(..), Err(why)) if !Shown::concerns_one(why));
             refusals.push(result.err());
+            if is_last {
+                break;
+            }
         }
         if !self.dry_run {
             for (destination, ids) in done {

@@ -4,6 +4,7 @@ mod dead_letters;
 mod messages;
 mod overview;
 mod plans;
+mod repeats;
 
 use std::sync::Arc;
 
@@ -11,8 +12,12 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::{get, post};
 pub use plans::Plans;
+pub use repeats::Repeats;
 
+use super::failure::Failure;
+use super::requester::Requester;
 use super::site::Site;
+use crate::objects::{Kind, Namespace};
 
 const POLICY: &str =
     "default-src 'self'; frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
@@ -70,6 +75,27 @@ pub fn assets<S: Clone + Send + Sync + 'static>() -> Router<S> {
         router = router.route(path, get((headers, text)));
     }
     router
+}
+
+/// Opening a model queue would make a queue, which a look at it must not do.
+async fn open_existing(
+    requester: &mut Requester,
+    name: &str,
+    selector: Option<&str>,
+) -> Result<(), Failure> {
+    let is_model = requester.caller().engine().with_engine(|engine| {
+        let catalog = engine.inspector().catalog();
+        catalog
+            .lookup(Namespace::Queue, name)
+            .is_some_and(|object| object.kind == Kind::ModelQueue)
+    });
+    match selector {
+        _ if is_model => Err(Failure::bad_request(
+            "This is a model queue, which holds no messages.",
+        )),
+        Some(selector) => requester.open_selection(name, selector).await,
+        None => requester.open_queue(name).await,
+    }
 }
 
 pub fn routes() -> Router<Arc<Site>> {

@@ -56,6 +56,10 @@ impl Failure {
         Self::with_refusal(StatusCode::INTERNAL_SERVER_ERROR, &refusal)
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub fn unexpected_answer() -> Self {
         Self::new(
             StatusCode::INTERNAL_SERVER_ERROR,

@@ -50,7 +50,9 @@ pub async fn screen(
     request: Request,
     next: Next,
 ) -> Response {
-    let checked = check_host(&site, &peer, request.headers()).and_then(|()| check_csrf(&request));
+    let checked = check_host(&site, &peer, request.headers())
+        .and_then(|()| check_csrf(&request))
+        .and_then(|()| site.repeats.check(request.headers()));
     let mut response = match checked {
         Ok(()) => next.run(request).await,
         Err(failure) => failure.into_response(),

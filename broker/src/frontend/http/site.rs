@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::TryStreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::console::Plans;
+use super::console::{Plans, Repeats};
 use super::failure::Failure;
 use super::lease_holder::Leases;
 use crate::frontend::admin::commands::Commands;
@@ -34,6 +34,7 @@ pub struct Site {
     pub(super) commands: Arc<Commands>,
     pub(super) leases: Leases,
     pub(super) plans: Plans,
+    pub(super) repeats: Repeats,
     room_for_bodies: Semaphore,
 }
 
@@ -53,6 +54,7 @@ impl Site {
             commands,
             leases: Leases::default(),
             plans: Plans::default(),
+            repeats: Repeats::default(),
             room_for_bodies: Semaphore::new(MAX_BODIES),
         }
     }

@@ -65,7 +65,7 @@ pub async fn groups(
     Path(queue): Path<String>,
     mut requester: Requester,
 ) -> Result<Json<Value>, Failure> {
-    requester.open_queue(&queue).await?;
+    super::open_existing(&mut requester, &queue, None).await?;
     let mut groups = BTreeMap::new();
     let mut scanned = 0;
     let count = |listed: Listed| {

@@ -15,6 +15,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::dead_letters::Group;
+use super::open_existing;
 use crate::describe;
 use crate::engine::{Bodies, Browse};
 use crate::frontend::http::failure::Failure;
@@ -106,11 +107,8 @@ pub async fn search(
     Query(search): Query<Search>,
     mut requester: Requester,
 ) -> Result<Json<Value>, Failure> {
-    if search.is_by(Field::Selector) {
-        requester.open_selection(&queue, &search.value).await?;
-    } else {
-        requester.open_queue(&queue).await?;
-    }
+    let selector = search.is_by(Field::Selector).then_some(&*search.value);
+    open_existing(&mut requester, &queue, selector).await?;
     let limit = search.limit.unwrap_or(MAX_FOUND).clamp(1, MAX_FOUND);
     let mut page = Browse {
         handle: HANDLE,
@@ -211,7 +209,7 @@ pub async fn body(
     Query(Named { id, stored }): Query<Named>,
     mut requester: Requester,
 ) -> Result<impl IntoResponse, Failure> {
-    requester.open_queue(&queue).await?;
+    open_existing(&mut requester, &queue, None).await?;
     let selector = Selector {
         message_id: Some(headers::parse_message_id(&id)?),
         correl_id: None,

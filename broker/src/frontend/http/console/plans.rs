@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::dead_letters::Group;
-use crate::engine::{Chosen, Operation, Reply};
+use crate::engine::{Chosen, Operation, Reply, Shown};
 use crate::frontend::http::failure::Failure;
 use crate::frontend::http::headers;
 use crate::frontend::http::lease_holder::random_token;
@@ -28,24 +28,18 @@ use crate::frontend::http::site::SiteState;
 /// The most messages in one plan, and in all that wait. Each takes 32 bytes.
 const MAX_PLANNED: usize = 1_000_000;
 const MAX_WAITING: usize = 2 * MAX_PLANNED;
-const MAX_PLANS: usize = 64;
+const MAX_PLANS_OF_USER: usize = 16;
 const MAX_REQUEST: u32 = 1 << 20;
 const LIFETIME: Duration = Duration::from_secs(600);
 /// One request runs a plan for this long, and then reports its progress.
 const RUN_TIME: Duration = Duration::from_millis(500);
-/// These concern one message. Any other refusal ends a plan, so that no later message overtakes the one that stays.
-const OF_ONE_MESSAGE: [Reason; 4] = [
-    Reason::NO_MSG_AVAILABLE,
-    Reason::NOT_A_DEAD_LETTER,
-    Reason::MESSAGE_EXPIRED,
-    Reason::MESSAGE_DAMAGED,
-];
 
 struct Plan {
     token: String,
     user: Arc<str>,
     queue: String,
     action: Redrive,
+    shown: Shown,
     messages: VecDeque<MessageRef>,
 }
 
@@ -54,16 +48,19 @@ struct Plan {
 pub struct Plans(Mutex<VecDeque<(Instant, Plan)>>);
 
 impl Plans {
-    /// The oldest plans make room for it.
+    /// The user's own oldest plans make room for it, and others only if memory is short.
     fn add(&self, plan: Plan) {
         let mut plans = self.0.lock();
+        let mut own = (0..plans.len()).filter(|index| plans[*index].1.user == plan.user);
+        if let Some(oldest) = own.next().filter(|_| own.count() + 1 >= MAX_PLANS_OF_USER) {
+            plans.remove(oldest);
+        }
         plans.push_back((Instant::now(), plan));
-        while plans.len() > MAX_PLANS
-            || plans
-                .iter()
-                .map(|(_, plan)| plan.messages.len())
-                .sum::<usize>()
-                > MAX_WAITING
+        while plans
+            .iter()
+            .map(|(_, plan)| plan.messages.len())
+            .sum::<usize>()
+            > MAX_WAITING
         {
             plans.pop_front();
         }
@@ -173,21 +170,24 @@ async fn find(requester: &mut Requester, choice: Choice) -> Result<Found, Failur
     Ok(found)
 }
 
-async fn redrive(
-    requester: &mut Requester,
-    messages: Vec<MessageRef>,
-    action: &Redrive,
-    dry_run: bool,
-) -> Result<Vec<Refusal>, Failure> {
-    let operation = Operation::Redrive {
-        handle: HANDLE,
-        chosen: Chosen::Listed(messages),
-        action: action.clone(),
-        dry_run,
-    };
-    match requester.call(operation).await? {
-        Reply::Redriven(refusals) => Ok(refusals.into_iter().flatten().collect()),
-        _ => Err(Failure::unexpected_answer()),
+impl Plan {
+    /// Returns the refusal of each message that was tried, or None for one that was done.
+    async fn redrive(
+        &self,
+        requester: &mut Requester,
+        messages: Vec<MessageRef>,
+        dry_run: bool,
+    ) -> Result<Vec<Option<Refusal>>, Failure> {
+        let operation = Operation::Redrive {
+            handle: HANDLE,
+            chosen: Chosen::Shown(messages, self.shown),
+            action: self.action.clone(),
+            dry_run,
+        };
+        match requester.call(operation).await? {
+            Reply::Redriven(refusals) => Ok(refusals),
+            _ => Err(Failure::unexpected_answer()),
+        }
     }
 }
 
@@ -202,34 +202,46 @@ pub async fn make(
     let Request { action, choice } = serde_json::from_slice(&body)
         .map_err(|error| Failure::bad_request(format!("The body is no plan: {error}.")))?;
     let action = action.into_redrive()?;
-    requester.open_queue(&queue).await?;
-    // A user without the right is refused before a deep queue is listed.
-    redrive(&mut requester, Vec::new(), &action, true).await?;
-    let Found {
-        messages,
-        held,
-        is_complete,
-    } = find(&mut requester, choice).await?;
-    let first = messages.iter().take(MAX_REDRIVE).copied().collect();
-    let refusals = redrive(&mut requester, first, &action, true).await?;
-
-    let token = random_token();
-    let answer = json!({
-        "token": token,
-        "count": messages.len(),
-        "held": held,
-        "is_complete": is_complete,
-        "refusal": refusals.first().map(ToString::to_string),
-        "is_hopeless": refusals.len() == messages.len(),
+    super::open_existing(&mut requester, &queue, None).await?;
+    let (before, resolved) = requester.caller().engine().with_engine(|engine| {
+        let inspector = engine.inspector();
+        (
+            inspector.next_sequence(),
+            inspector.local_queue_behind(&Some(queue.clone())),
+        )
     });
-    let user = Arc::clone(&requester.caller().peer().user);
-    site.plans.add(Plan {
-        token,
-        user,
+    let had_failed = matches!(choice, Choice::Group(_))
+        || matches!(action, Redrive::Replay | Redrive::MoveTo(_));
+    let mut plan = Plan {
+        token: random_token(),
+        user: Arc::clone(&requester.caller().peer().user),
         queue,
         action,
-        messages,
+        shown: Shown { before, had_failed },
+        messages: VecDeque::new(),
+    };
+    // A user without the right is refused before a deep queue is listed.
+    plan.redrive(&mut requester, Vec::new(), true).await?;
+    let found = find(&mut requester, choice).await?;
+    plan.messages = found.messages;
+    let first = plan.messages.iter().take(MAX_REDRIVE).copied().collect();
+    let trial = plan.redrive(&mut requester, first, true).await?;
+    let has_ended = trial.len() == plan.messages.len()
+        || matches!(trial.last(), Some(Some(why)) if !Shown::concerns_one(why));
+    let is_hopeless = has_ended && trial.iter().all(Option::is_some);
+
+    let answer = json!({
+        "token": plan.token,
+        "queue": resolved,
+        "count": plan.messages.len(),
+        "held": found.held,
+        "is_complete": found.is_complete,
+        "refusal": trial.iter().flatten().next_back().map(ToString::to_string),
+        "is_hopeless": is_hopeless,
     });
+    if !is_hopeless {
+        site.plans.add(plan);
+    }
     Ok(Json(answer))
 }
 
@@ -243,7 +255,7 @@ pub async fn run(
         "This plan has run already, or has lapsed. Look at the queue, and begin again if need be.";
     let plan = site.plans.take(&token, &requester.caller().peer().user);
     let mut plan = plan.ok_or_else(|| Failure::new(StatusCode::GONE, text))?;
-    requester.open_queue(&plan.queue).await?;
+    super::open_existing(&mut requester, &plan.queue, None).await?;
 
     let started = Instant::now();
     let (mut done, mut gone) = (0, 0);
@@ -251,16 +263,25 @@ pub async fn run(
     while !plan.messages.is_empty() && started.elapsed() < RUN_TIME {
         let count = plan.messages.len().min(MAX_REDRIVE);
         let messages = plan.messages.drain(..count).collect();
-        let refusals = redrive(&mut requester, messages, &plan.action, false).await?;
-        done += count - refusals.len();
-        for found in refusals {
-            if found.reason == Reason::NO_MSG_AVAILABLE {
-                gone += 1;
-            } else if OF_ONE_MESSAGE.contains(&found.reason) {
-                refusal.get_or_insert(found);
-            } else {
+        // What was done before a failure must still be reported.
+        let results = plan
+            .redrive(&mut requester, messages, false)
+            .await
+            .unwrap_or_else(|failure| {
                 plan.messages.clear();
-                refusal = Some(found);
+                refusal = Some(failure.text().to_owned());
+                Vec::new()
+            });
+        for result in results {
+            match result {
+                None => done += 1,
+                Some(why) if why.reason == Reason::NO_MSG_AVAILABLE => gone += 1,
+                Some(why) => {
+                    if !Shown::concerns_one(&why) {
+                        plan.messages.clear();
+                    }
+                    refusal = Some(why.to_string());
+                }
             }
         }
     }
@@ -268,7 +289,6 @@ pub async fn run(
     if has_more {
         site.plans.add(plan);
     }
-    let refusal = refusal.map(|refusal| refusal.to_string());
     Ok(Json(
         json!({ "done": done, "gone": gone, "refusal": refusal, "has_more": has_more }),
     ))
