@@ -129,7 +129,7 @@ export function actOnMessages(view, verb, queue, choice, which) {
     if (plan.count === 0) return { content: [line("There are no such messages now."), ...held] };
     if (plan.is_hopeless) return { content: [problem(plan.refusal)] };
     const content = [
-      make("p", {}, make("strong", {}, `${word} ${messages(plan.count)} on ${plan.queue ?? queue}`), `: ${which}.`),
+      make("p", {}, make("strong", {}, `${word} ${messages(plan.count)} on ${plan.queue ?? queue}`), plan.is_complete ? `: ${which}.` : "."),
       line(`${effect(target)} Messages that arrive from now on are not touched.`),
       ...held,
       ...(plan.is_complete ? [] : [line("The queue has more than one action takes. Repeat it for the rest.")]),

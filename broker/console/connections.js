@@ -25,7 +25,7 @@ export function connectionsPage(view) {
         conname || `This host, process ${pid}`,
         quiet(channel),
         secprot === "NONE" ? quiet("no") : badge("good", secprot),
-        objname.replaceAll(",", ", "),
+        [...new Set(objname.split(","))].join(", "),
         uowstate === "ACTIVE" ? badge("note", "open") : "",
         box("actions", commandButton(view, "Disconnect", effect, `STOP CONN(${conn})`)),
       ],

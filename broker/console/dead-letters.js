@@ -48,7 +48,7 @@ function rowsOf(view, { queue, groups, note }) {
 
 /** @param {import("./view.js").View} view */
 export function deadLettersPage(view) {
-  const [content, more] = [box(""), quiet()];
+  const [content, more] = [box("", table([], [], "Loading…")), quiet()];
   /** @type {Map<string, Listing>} */
   const known = new Map();
   view.afterChange.push(() => known.clear());

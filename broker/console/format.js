@@ -34,4 +34,4 @@ export function moment(text) {
 }
 
 /** An id is its sender's session and a number within that. The ends of both tell messages apart. @param {string} id */
-export const shortId = (id) => `${id.slice(26, 32)}…${id.slice(-6)}`;
+export const shortId = (id) => `…${id.slice(26, 32)}…${id.slice(-6)}`;

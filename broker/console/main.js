@@ -1,6 +1,6 @@
 // Switches between the pages, and says how old their data is.
 
-import { login, qmgrName, signOut } from "./api.js";
+import { Failure, login, qmgrName, signOut } from "./api.js";
 import { channelsPage } from "./channels.js";
 import { connectionsPage } from "./connections.js";
 import { deadLettersPage } from "./dead-letters.js";
@@ -62,6 +62,8 @@ function showState() {
 
   const failed = view.sources.find(({ failure, loadedAt }) => failure && (loadedAt || concernsAll(failure)));
   const failure = login.refusal ?? failed?.failure;
+  // A follower can show only the group, so that is its first page.
+  if (!location.hash && failure instanceof Failure && failure.status === 503) return location.replace("#group");
   const staleness = age === undefined ? "" : ` What is shown here is ${time(Math.max(age, 1))} old.`;
   byId("warning").hidden = !failure;
   patch(byId("warning"), ...withCommands(failure ? failure.message + staleness : ""));

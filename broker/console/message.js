@@ -141,7 +141,7 @@ export function askForTestMessage(view, queue) {
     }
   }
 
-  const labels = ["Content type", "Correlation id", "Key", "Properties"];
+  const labels = ["Content type", "Correlation id", "Key", "Properties, as name;value;type"];
   const fields = form(
     "",
     send,

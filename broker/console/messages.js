@@ -20,7 +20,7 @@ const FIELDS = {
   correl_id: ["Correlation id", "The whole id"],
   key: ["Key", "The whole key"],
   selector: ["Selector", "region = 'eu' AND amount > 100"],
-  group: ["Failure", "2053 ORDERS@QM1, or parked"],
+  group: ["Failure", "2053, Q_FULL or parked"],
 };
 
 /** @param {Descriptor} descriptor */

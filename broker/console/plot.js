@@ -57,6 +57,7 @@ export const sparkline = (label, points, series) => picture(label, "sparkline", 
 export function plot(title, points, seconds, series, format) {
   const top = topOf(points, series);
   const steps = Math.max(points.length, FEWEST_POINTS) - 1;
+  const hasData = points.some((point) => series.some(({ key }) => point[key] !== null));
   /** @param {number} back */
   const timeOf = (back) => clock(Date.now() - back * seconds * 1000);
   const grid = [0, 0.5, 1].map((share) => draw("path", { d: `M0 ${HEIGHT * share}H${WIDTH}`, class: "grid" }));
@@ -71,7 +72,7 @@ export function plot(title, points, seconds, series, format) {
     "figure",
     { className: "plot" },
     make("figcaption", {}, make("strong", {}, title), ...series.map(({ label, tone }) => make("span", { className: `legend ${tone}` }, label))),
-    axis("y-axis", [format(top), format(top / 2), "0"]),
+    axis("y-axis", hasData ? [format(top), format(top / 2), "0"] : ["", "no data", ""]),
     picture(`${title}, up to ${format(top)}`, "", ...grid, ...lines(points, series, top), ...tips),
     axis("x-axis", [timeOf(steps), timeOf(steps / 2), "now"]),
   );

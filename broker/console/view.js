@@ -1,7 +1,7 @@
 // One visit to a page: its place in the URL, and the data that it keeps up to date. Leaving the page ends all of it.
 
-import { Failure, login } from "./api.js";
-import { box, card, make, patch, problem, quiet, table } from "./dom.js";
+import { Failure, login, read } from "./api.js";
+import { box, card, make, patch, problem, quiet, table, withCommands } from "./dom.js";
 import { count } from "./format.js";
 
 const POLL_MS = 2000;
@@ -83,11 +83,13 @@ export class View {
       }
       if (signal.aborted) return;
       const status = source.failure instanceof Failure ? source.failure.status : undefined;
-      if (status === 403 && !login.user) patch(refusal, make("p", { className: "quiet empty" }, "Sign in to see this."));
+      const hint = login.user ? ["You may not see this. ", ...withCommands(source.failure?.message ?? "")] : ["Sign in to see this."];
+      if (status === 403) patch(refusal, make("p", { className: "quiet empty" }, ...hint));
       else patch(refusal, ...(source.failure && !concernsAll(source.failure) ? [problem(source.failure)] : []));
       document.dispatchEvent(new Event("polled"));
       // Each refusal of a right is written to the audit log, so it is not asked for again.
       if (status !== 403) timer = setTimeout(run, Math.max(POLL_MS, source.failure ? 0 : SLOWDOWN * (Date.now() - started)));
+      else if (login.user) watchLogin(signal);
     };
     this.sources.push(source);
     run();
@@ -125,6 +127,13 @@ export class View {
     });
     return card(title, [summary, filter], refusal, content);
   }
+}
+
+/** Asks now and then whether the login still works, for a page that has nothing else to ask. @param {AbortSignal} signal */
+function watchLogin(signal) {
+  const again = () => watchLogin(signal);
+  // A refusal is kept in `login`, from which the header shows it.
+  setTimeout(() => signal.aborted || read("session", {}, signal).then(again, () => {}), POLL_MS);
 }
 
 /** Whether a failure is the broker's or the login's, and not that of one part of a page. @param {Error} failure */

@@ -45,6 +45,15 @@ impl Group {
         )
     }
 
+    /// A search may name the whole group, or only its reason, by number or by name.
+    pub fn is_called(&self, wanted: &str) -> bool {
+        let has_reason = |&reason: &u16| {
+            let wanted = wanted.to_ascii_uppercase();
+            wanted == reason.to_string() || wanted.trim_start_matches("MQRC_") == Reason(reason).name()
+        };
+        self.name() == wanted || matches!(self, Self::Dead(reason, _) if has_reason(reason))
+    }
+
     /// What a search or a plan calls it.
     pub fn name(&self) -> String {
         match self {

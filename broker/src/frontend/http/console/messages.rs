@@ -94,7 +94,7 @@ impl Search {
             }
             Field::Key => message.key() == Some(&self.value),
             Field::Group => {
-                Group::of_browsed(browsed).is_some_and(|group| group.name() == self.value)
+                Group::of_browsed(browsed).is_some_and(|group| group.is_called(self.value.trim()))
             }
             Field::CorrelId | Field::Selector => true,
         }
