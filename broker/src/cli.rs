@@ -82,7 +82,7 @@ enum Command {
     Subscribe(subscribe::Args),
     /// End a durable subscription, and discard what waits for it
     Unsubscribe(subscribe::UnsubscribeArgs),
-    /// Start the workers that triggered queues call for
+    /// Start a worker program when messages arrive on a triggered queue
     TriggerMonitor(trigger_monitor::Args),
     #[command(hide = true)]
     Reap,
@@ -90,11 +90,11 @@ enum Command {
     Route(route::Args),
     /// Move dead letters to the queues that they were meant for
     Replay(redrive::ReplayArgs),
-    /// Remove dead letters for good
+    /// Delete dead letters, or a message by its id
     Discard(redrive::Args),
     /// Retry, forward or discard dead letters by a table of rules, as runmqdlq does
     DlqHandler(dlq_handler::Args),
-    /// Move messages to another queue, each in one step, as they are
+    /// Move messages to another queue, each in one atomic step
     Move(redrive::MoveArgs),
     /// Copy messages to another queue
     Copy(export::CopyArgs),

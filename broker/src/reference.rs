@@ -10,7 +10,7 @@ use crate::objects::{
 };
 
 fn check(page: &str, expected: &str) {
-    let path = format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/../docs/reference/{page}", env!("CARGO_MANIFEST_DIR"));
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, expected).unwrap();
     }
@@ -22,7 +22,7 @@ fn check(page: &str, expected: &str) {
 
 #[test]
 fn the_page_of_attributes_is_the_tables() {
-    let mut page = "# Attributes\n\nThis page is made from the tables in `broker/src/objects`. Sizes are binary. An attribute works, unless it is\nmarked as having no effect or as not built: see [Coming from IBM MQ](from-ibm-mq.md#three-classes).\n".to_owned();
+    let mut page = "# Attributes\n\nThis page is made from the tables in `broker/src/objects`. Sizes are binary. An attribute works, unless it is\nmarked as having no effect or as not built: see [Coming from IBM MQ](../guides/from-ibm-mq.md#which-attributes-work).\n".to_owned();
     for kind in Kind::ALL {
         if let Some(heading) = heading(kind) {
             write_section(&mut page, &heading, kind.attributes());

@@ -11,7 +11,7 @@
 //! let mut worker = orders.consume().await?;
 //! let message = worker.receive().await?;
 //! assert_eq!(message.body(), "hello");
-//! message.ack().await // Gone for good when this returns.
+//! message.ack().await // The removal is durable when this returns.
 //! # }
 //! ```
 //!

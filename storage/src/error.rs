@@ -46,7 +46,7 @@ pub enum Error {
     },
     #[error(
         "{folder} belongs to a member of a group. Start it with the group's `members` and `group-key`. \
-         If the other members are lost for good, run `keelmq group force --data DIR --accept-loss`"
+         If the other members are permanently lost, run `keelmq group force --data DIR --accept-loss`"
     )]
     BelongsToGroup { folder: String },
     #[error(

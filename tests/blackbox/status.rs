@@ -62,8 +62,8 @@ async fn each_fault_is_found_worst_first_and_its_next_step_ends_it() {
     );
 
     assert_eq!(keelmq(&broker, &["replay", "BAD"], "").status, 0);
-    let mending = "ALTER QMGR MAXMSGL(6291456) DEADQ(SYSTEM.DEAD.LETTER.QUEUE)\nALTER QL(FULL) MAXDEPTH(50)\nALTER QL(TRIGGERED) NOTRIGGER\nDELETE CHL(C)";
-    broker.mqsc(mending).await.unwrap();
+    let remedy = "ALTER QMGR MAXMSGL(6291456) DEADQ(SYSTEM.DEAD.LETTER.QUEUE)\nALTER QL(FULL) MAXDEPTH(50)\nALTER QL(TRIGGERED) NOTRIGGER\nDELETE CHL(C)";
+    broker.mqsc(remedy).await.unwrap();
     assert!(
         keelmq(&broker, &["status"], "")
             .out

@@ -39,7 +39,7 @@ pub enum Command {
         /// The member that is to lead [default: the one that is furthest ahead]
         name: Option<String>,
     },
-    /// Turn a stopped member into a single broker, after a majority is lost for good
+    /// Turn a stopped member into a single broker, after a majority is permanently lost
     #[command(
         after_help = "Stop every other member first. Messages that only the others had are lost, and messages that only they knew to be consumed come again."
     )]
@@ -123,7 +123,7 @@ async fn switch(target: &Target, to: Option<String>) -> anyhow::Result<ExitCode>
 fn force(data: &Path, accepts_loss: bool) -> anyhow::Result<String> {
     ensure!(
         accepts_loss,
-        "this can lose or repeat confirmed messages, and is only for a group that has lost its majority for good. \
+        "this can lose or repeat confirmed messages, and is only for a group that has permanently lost its majority. \
          Stop every member, and add --accept-loss"
     );
     let log = data.join(LOG);

@@ -27,7 +27,7 @@ pub fn explain(message: &Received, letter: &DeadLetter) -> String {
         ""
     };
     one_line(&format!(
-        "Dead letter {}{expired} was meant for {intended}. {by} on {by_qmgr} gave it up at {time:.0}, because of {cause}",
+        "Dead letter {}{expired} was meant for {intended}. {by} on {by_qmgr} could not deliver it at {time:.0}, because of {cause}",
         message.id()
     ))
 }

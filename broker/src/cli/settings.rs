@@ -52,7 +52,7 @@ pub struct Settings {
     /// A file of MQSC to run at every start, or a folder of *.mqsc files. An object that exists is no error
     #[arg(long, env = "KEELMQ_MQSC", value_name = "PATH")]
     pub mqsc: Vec<PathBuf>,
-    /// A file that holds the password of the user `admin`, who is made or changed at every start as an administrator
+    /// A file that holds the password of the administrator `admin`. Every start sets it, and lets administrators log in over TCP
     #[arg(long, env = "KEELMQ_ADMIN_PASSWORD_FILE", value_name = "FILE")]
     pub admin_password_file: Option<PathBuf>,
     /// The size of the log's files, for a new data folder [default: 16MB]

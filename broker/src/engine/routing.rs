@@ -194,7 +194,7 @@ pub fn resolve(catalog: &Catalog, address: &Address) -> Result<Route, Refusal> {
         .map(|id| catalog[*id].to_string())
         .collect();
     let text = format!(
-        "The name leads through {}, and on. Mend the circle with ALTER QREMOTE.",
+        "The name leads through {}, and so on in a loop. Break the loop with ALTER QREMOTE.",
         names.join(", ")
     );
     Err(Refusal::new(Reason::REMOTE_Q_NAME_ERROR, text))

@@ -32,7 +32,7 @@ pub struct History {
     /// It is not delivered before this time.
     pub due: Option<u64>,
     pub last_error: Option<String>,
-    /// Set while it is parked: it has failed for good, and no backout queue takes it.
+    /// Set while it is parked: it has used up its attempts, and no backout queue takes it.
     pub failure: Option<Failure>,
 }
 

@@ -21,7 +21,7 @@ pub const OF_QMGR: &[Attribute] = &[
 #[rustfmt::skip]
 pub const OF_CHANNELS: &[Attribute] = &[
     row("MCAUSER", USER_NAME, "", "The user whose rights apply to what comes in. A rule or an adopted password user comes first."),
-    row("SSLCIPH", Cipher, "", "Any name makes TLS a must. One of TLS 1.3 needs that version, and the others 1.2 or later. The ends agree on the suite."),
+    row("SSLCIPH", Cipher, "", "Any name makes TLS mandatory. A name from TLS 1.3 needs that version, and the others 1.2 or later. The ends agree on the suite."),
     row("SSLCAUTH", Choice(&["REQUIRED", "OPTIONAL"]), "REQUIRED", "With SSLCIPH, whether a caller needs a certificate."),
     row("SSLPEER", DistinguishedName, "", "The subject that the other end's certificate must have."),
 ];
@@ -74,7 +74,7 @@ pub const AUTHREC: &[Attribute] = &[
     row("OBJTYPE", Choice(&["QUEUE", "TOPIC", "QMGR", "RQMNAME", "CHANNEL", "CLNTCONN", "LISTENER", "PROCESS", "NAMELIST", "SERVICE", "AUTHINFO", "COMMINFO"]), "QUEUE", "The type of those objects."),
     row("PRINCIPAL", List(&USER_NAME), "", "The users that it is for."),
     row("GROUP", List(&USER_NAME), "", "The groups that it is for."),
-    row("AUTHADD", List(&Choice(&RIGHTS)), "", "The rights to add. See [Security](security.md#rights)."),
+    row("AUTHADD", List(&Choice(&RIGHTS)), "", "The rights to add. See [Security](../guides/security.md#rights)."),
     row("AUTHRMV", List(&Choice(&RIGHTS)), "", "The rights to remove, before those are added."),
     Attribute::shown("ENTITY", USER_NAME, "The user or the group."),
     Attribute::shown("ENTTYPE", Text(9), "PRINCIPAL or GROUP."),

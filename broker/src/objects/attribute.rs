@@ -195,7 +195,7 @@ impl Calendar {
 pub enum Role {
     /// An administrator sets it, and it works.
     Setting,
-    /// It is stored and shown, and is harmless. Setting it draws a note.
+    /// It is stored and shown, and is harmless. A command that sets it prints a note.
     NoEffect,
     /// It is stored and shown. Anything but its default asks for what is not built, and draws a warning.
     Unbuilt,

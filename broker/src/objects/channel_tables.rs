@@ -72,7 +72,7 @@ const fn shown(name: &'static str, values: Type, help: &'static str) -> Attribut
 
 #[rustfmt::skip]
 pub const CHSTATUS: &[Attribute] = &[
-    shown("STATUS", Choice(&["INACTIVE", "BINDING", "RUNNING", "PAUSED", "RETRYING", "STOPPING", "STOPPED"]), "See [Channels](channels.md#states)."),
+    shown("STATUS", Choice(&["INACTIVE", "BINDING", "RUNNING", "PAUSED", "RETRYING", "STOPPING", "STOPPED"]), "See [Channels](../guides/channels.md#states)."),
     shown("SUBSTATE", Text(16), "What it waits for: NETCONNECT a connection, MQGET a message to send, RECEIVE the other end, MQPUT a queue that takes a message. Otherwise it is blank."),
     shown("STOPREQ", YES_NO, "Whether it has been told to stop, and has not yet."),
     shown("LSTMSGDA", Text(10), "The day of its last batch since the broker started, in UTC."),

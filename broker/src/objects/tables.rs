@@ -93,15 +93,15 @@ mod queue {
     pub const HARDENBO: Attribute = row("HARDENBO", Flag, "YES", "Backout counts always survive a restart.").role(Role::NoEffect);
     pub const DEDUPINT: Attribute = row("DEDUPINT", Time(1, WEEK), "1h", "For so long after a put with a deduplication id, another with that id stores nothing. For a remote queue, set it on the transmission queue.");
     pub const BOTHRESH: Attribute = row("BOTHRESH", Number(0, MANY), "0", "After so many backouts the broker moves a message to BOQNAME. With 0 it only slows one that keeps coming back. More than 65535 acts as that.");
-    pub const BOQNAME: Attribute = row("BOQNAME", QueueName, "", "The local queue for messages that fail for good. Failing that, they go to the DEADQ, or are parked.");
+    pub const BOQNAME: Attribute = row("BOQNAME", QueueName, "", "The local queue for messages that are rejected or have used up their attempts. Without it, they go to the DEADQ, or are parked.");
     pub const RETRYMIN: Attribute = row("RETRYMIN", Time(1, WEEK), "1s", "The first retry waits between this time and twice that. Each further one waits twice as long.");
     pub const RETRYMAX: Attribute = row("RETRYMAX", Time(1, WEEK), "5m", "The longest wait of a retry, unless the consumer names one.");
-    pub const RETRYLIM: Attribute = row("RETRYLIM", Number(0, MANY), "0", "A message that fails again after so many retries is backed out for good. 0 is no limit.");
+    pub const RETRYLIM: Attribute = row("RETRYLIM", Number(0, MANY), "0", "A message that fails again after so many retries moves to the backout queue. 0 is no limit.");
     pub const LEASE: Attribute = row("LEASE", Time(0, WEEK), "0", "A delivery that is not settled or extended in this time is backed out. 0 is no limit.");
     pub const MAXRATE: Attribute = row("MAXRATE", Number(0, 10_000_000), "0", "The most deliveries a second, over all consumers. A burst may add one, and 2% of the rate. 0 is no limit.");
     pub const MAXWAIT: Attribute = row("MAXWAIT", Time(0, WEEK), "0", "A client's put below SHEDPRTY is refused with 9015 while it would wait for longer than this. 0 is no limit.");
     pub const SHEDPRTY: Attribute = row("SHEDPRTY", Number(0, 10), "10", "MAXWAIT refuses only puts of a lower priority than this.");
-    pub const KEYFAIL: Attribute = row("KEYFAIL", Choice(&["CONTINUE", "HOLD"]), "CONTINUE", "After a keyed message fails for good, HOLD makes its key wait until it is replayed or removed.");
+    pub const KEYFAIL: Attribute = row("KEYFAIL", Choice(&["CONTINUE", "HOLD"]), "CONTINUE", "After a keyed message moves to the backout queue, HOLD makes its key wait until it is replayed or removed.");
     pub const EXCLUSIVE: Attribute = row("EXCLUSIVE", Flag, "NO", "Only the oldest consumer gets messages, and the others stand by. While there is one, gets are refused with 2042.");
     pub const TRIGGER: Attribute = row("TRIGGER", Flag, "NO", "Whether ready messages start workers.");
     pub const TRIGTYPE: Attribute = row("TRIGTYPE", Choice(&["FIRST", "EVERY", "DEPTH", "NONE"]), "FIRST", "One worker while nobody reads, one for each message, or one for each TRIGDPTH messages.");
@@ -138,7 +138,7 @@ pub const QLOCAL: &[Attribute] = &[
     Attribute::count("OPPROCS", StatusField::Producers, "Open handles that are producers, or have put."),
     Attribute::count("DELAYED", StatusField::Delayed, "Messages that wait out a delay or a backoff."),
     Attribute::count("BLOCKED", StatusField::Blocked, "Messages that wait for an earlier one with their key."),
-    Attribute::count("PARKED", StatusField::Parked, "Messages that have failed for good, and that neither BOQNAME nor the DEADQ takes."),
+    Attribute::count("PARKED", StatusField::Parked, "Messages that were rejected or have used up their attempts, and that neither BOQNAME nor the DEADQ takes."),
     Attribute::count("RETRIED", StatusField::Retried, "Retries since the broker started."),
     Attribute::count("BACKEDOUT", StatusField::BackedOut, "Messages moved to a backout or dead-letter queue since the broker started."),
     Attribute::count("SLOWED", StatusField::Slowed, "Backouts that were slowed, for want of a BOTHRESH, since the broker started."),

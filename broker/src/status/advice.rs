@@ -191,7 +191,7 @@ fn long_unit(UnitStatus { age, user, owner }: &UnitStatus) -> Option<Finding> {
             xid,
             "prepared",
             format!(
-                "Start its coordinator. If that is gone for good, use RESOLVE TRANSACTION({}).",
+                "Start its coordinator. If that will never return, use RESOLVE TRANSACTION({}).",
                 in_mqsc(xid)
             ),
         ),

@@ -311,7 +311,7 @@ impl Channels {
         } else {
             retries.next = NextCall::Never;
             let why = format!(
-                "It has used up SHORTRTY and LONGRTY. Mend the cause, and run START {channel}."
+                "It has used up SHORTRTY and LONGRTY. Fix the cause, and run START {channel}."
             );
             announce_stop(store, id, &why);
         }

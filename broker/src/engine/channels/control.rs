@@ -129,7 +129,7 @@ impl Channels {
                 self.fail_connection(store, id, why.clone());
             }
         }
-        // An error from before the stop may have been mended long ago, and is not why the channel stands.
+        // An error from before the stop may have been fixed long ago, and is not why the channel is stopped.
         for link in store.state().links.of(channel) {
             self.runs.entry(link).or_default().last_error = Some(why.clone());
         }

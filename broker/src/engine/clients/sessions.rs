@@ -81,7 +81,7 @@ impl Sessions {
         {
             return Err(Refusal::new(
                 Reason::NOT_AUTHORIZED,
-                "The session belongs to another client. Connect afresh.",
+                "The session belongs to another client. Connect again, with a new session.",
             ));
         }
         Ok(Some(key))

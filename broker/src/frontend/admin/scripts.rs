@@ -31,7 +31,11 @@ pub fn read(
 ) -> anyhow::Result<Vec<ScriptCommand>> {
     let mut commands = Vec::new();
     if let Some(hash) = admin_password_hash {
-        let script = format!("DEFINE USER('admin') GROUPS('mqm') PWDHASH('{hash}') REPLACE");
+        // A supplied rule bars administrators on TCP. Past it, CHCKCLNT still demands their password.
+        let script = format!(
+            "DEFINE USER('admin') GROUPS('mqm') PWDHASH('{hash}') REPLACE\n\
+             SET CHLAUTH(SYSTEM.AUTO.SVRCONN) TYPE(BLOCKUSER) USERLIST('nobody') ACTION(ADD)"
+        );
         parse("admin-password-file", &script, &mut commands)?;
     }
     for path in paths {

@@ -20,7 +20,7 @@ pub struct QueueConfig {
     pub shortest_retry: Duration,
     pub longest_retry: Duration,
     pub retry_limit: Option<u64>,
-    /// Whether a keyed message that has failed for good still blocks its key.
+    /// Whether a keyed message that has used up its attempts still blocks its key.
     pub failure_holds_key: bool,
     pub lease: Option<Duration>,
     /// Deliveries a second.

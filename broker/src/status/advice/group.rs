@@ -10,7 +10,7 @@ use crate::status::humanize::{size, time};
 /// Expiry, delays and deduplication follow the leader's clock, and so jump by the skew at a failover.
 const TOLERATED_SKEW_SECONDS: f64 = 1.0;
 
-const FORCE: &str = "If a majority is lost for good, stop the rest and run `keelmq group force --data DIR --accept-loss` on one.";
+const FORCE: &str = "If a majority is permanently lost, stop the rest and run `keelmq group force --data DIR --accept-loss` on one.";
 
 pub fn findings(group: &GroupStatus) -> Vec<Finding> {
     let mut all = Vec::from_iter(of_group(group));

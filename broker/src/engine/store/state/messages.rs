@@ -30,7 +30,7 @@ pub enum MessageStatus {
     Delayed,
     /// An earlier message has its key.
     Blocked,
-    /// It has failed for good, and has nowhere to go.
+    /// It has used up its attempts, and has nowhere to go.
     Parked,
     /// A dead letter that has expired. A get can take it, and a consumer cannot.
     Expired,
