@@ -1,5 +1,5 @@
 //! Five consumers of orders, an inventory service that browns out, and one malformed message.
-//! `docs/flash-sale.md` explains it.
+//! `docs/guides/flash-sale.md` explains it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

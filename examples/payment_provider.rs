@@ -1,4 +1,4 @@
-//! 140 orders a second, and a payment provider that takes 120. `docs/payment-provider.md` explains it.
+//! 140 orders a second, and a payment provider that takes 120. `docs/guides/payment-provider.md` explains it.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! Moves each message of ORDERS into a PostgreSQL table exactly once. `docs/two-phase-commit.md` explains it.
+//! Moves each message of ORDERS into a PostgreSQL table exactly once. `docs/guides/two-phase-commit.md` explains it.
 //!
 //! ```sh
 //! cargo run --example two_phase -- localhost 'host=/run/postgresql user=me' [--step]

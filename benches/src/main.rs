@@ -1,4 +1,4 @@
-//! Measures keelmq beside its peers, the disk and the loopback. `docs/performance.md` gives the method.
+//! Measures keelmq beside its peers, the disk and the loopback. `docs/reference/performance.md` gives the method.
 
 mod alone;
 mod chart;
@@ -235,7 +235,7 @@ fn installed_peers() -> Vec<Peer> {
         .partition(|peer| which::which(peer.program()).is_ok());
     for peer in missing {
         println!(
-            "{} is not on PATH, and is left out. docs/performance.md says how to install it.",
+            "{} is not on PATH, and is left out. docs/reference/performance.md says how to install it.",
             peer.program()
         );
     }

@@ -4,7 +4,7 @@
 //! reports it with [`Engine::synced`], and sends what [`Engine::events`] gives.
 //!
 //! [`Engine`] is a facade over parts that own their state. A part calls only the parts below it, and tells those
-//! above through [`env::News`], which the facade passes on. `docs/architecture.md` has the diagram.
+//! above through [`env::News`], which the facade passes on. `docs/internals/architecture.md` has the diagram.
 //!
 //! Invariant: an event leaves only after every record that it depends on is synced.
 

@@ -1,4 +1,4 @@
-//! keelmq, a durable queue manager. `docs/architecture.md` is the map.
+//! keelmq, a durable queue manager. `docs/internals/architecture.md` is the map.
 //!
 //! Applications use the `keelmq-client` crate. This library is the broker itself, for the `keelmq`
 //! binary and for tests that want a broker in their own process.

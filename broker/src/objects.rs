@@ -1,6 +1,6 @@
 //! The types of object that MQSC defines, and their attributes.
 //!
-//! One table for each type drives parsing, validation, DISPLAY, JSON and `docs/attributes.md`.
+//! One table for each type drives parsing, validation, DISPLAY, JSON and `docs/reference/attributes.md`.
 
 mod access_tables;
 mod attribute;

@@ -4,7 +4,7 @@
 //! caller gets that replica with a [`Leadership`], through which it proposes frames until the term is lost.
 //!
 //! Everything here runs as tasks of one runtime. Sockets, blocking work and the wall clock come from a [`Host`], so
-//! the simulator runs this same code. `docs/replication.md` explains the design.
+//! the simulator runs this same code. `docs/internals/replication.md` explains the design.
 #![warn(missing_docs)]
 
 mod calls;

@@ -8,7 +8,7 @@ use crate::frame::frames;
 use crate::{Address, Descriptor, Frame, Refusal, RouteStep, Stamp};
 
 frames! {
-    /// A frame of a channel. `docs/channel-protocol.md` gives their order.
+    /// A frame of a channel. `docs/internals/channel-protocol.md` gives their order.
     pub enum ChannelFrame {
         /// Shows that this end is alive.
         102 Heartbeat {},

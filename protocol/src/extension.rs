@@ -11,7 +11,7 @@ use crate::encoding::{self, Malformed};
 /// A tag and a length, each of two bytes.
 const ENTRY_HEADER: usize = 4;
 
-/// What an entry of the [`Extension`] holds. `docs/protocol.md` gives the bytes of each.
+/// What an entry of the [`Extension`] holds. `docs/reference/protocol.md` gives the bytes of each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tag(pub u16);
 

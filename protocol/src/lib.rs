@@ -1,7 +1,7 @@
 //! The wire protocol of keelmq, shared by the broker and the client.
 //!
 //! [`Request`] and [`Response`] list every frame. [`Decoder`] reads frames from a byte stream, and
-//! [`Outbound`] gathers them for one vectored write. `docs/protocol.md` gives the bytes.
+//! [`Outbound`] gathers them for one vectored write. `docs/reference/protocol.md` gives the bytes.
 #![warn(missing_docs)]
 
 mod backoff;

@@ -9,7 +9,7 @@
 //!
 //! A member of a group opens its log as a [`MemberLog`], which takes frames that a leader has encoded.
 //!
-//! The crate starts no thread and reads no clock. `docs/storage.md` gives the format.
+//! The crate starts no thread and reads no clock. `docs/internals/storage.md` gives the format.
 #![warn(missing_docs)]
 
 mod backup;

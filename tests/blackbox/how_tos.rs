@@ -1,4 +1,4 @@
-//! Runs the commands of the five how-to pages, as they are written there.
+//! Runs the commands of the manual's worked examples, as they are written there.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -83,10 +83,20 @@ impl Reader {
     }
 }
 
+/// The section of a page whose heading begins with this text.
+fn section<'a>(page: &'a str, heading: &str) -> &'a str {
+    page.split("\n## ")
+        .find(|section| section.starts_with(heading))
+        .unwrap()
+}
+
 #[tokio::test]
 async fn the_flash_sale() {
     let printed = Reader::new()
-        .follow(include_str!("../../docs/flash-sale.md"), &broker("").await)
+        .follow(
+            include_str!("../../docs/guides/flash-sale.md"),
+            &broker("").await,
+        )
         .await;
     assert!(
         printed
@@ -104,9 +114,12 @@ async fn two_applications_and_one_dead_letter_queue() {
     )
     .await;
     let mut reader = Reader::new();
-    let (before, after) = include_str!("../../docs/two-applications.md")
-        .split_once("## When")
-        .unwrap();
+    let (before, after) = section(
+        include_str!("../../docs/guides/dead-letters.md"),
+        "Example: two applications",
+    )
+    .split_once("### When")
+    .unwrap();
     reader.follow(before, &qm1).await;
     let mut senders = Vec::new();
     for (name, channel) in [("SHOP", "SHOP.TO.QM1"), ("LEDGER", "TO.QM1")] {
@@ -152,7 +165,10 @@ async fn the_payment_provider_in_a_brownout() {
         cat >> handled"#;
     reader.write_program("charge", charge);
     reader
-        .follow(include_str!("../../docs/payment-provider.md"), &broker)
+        .follow(
+            include_str!("../../docs/guides/payment-provider.md"),
+            &broker,
+        )
         .await;
     put_all(&open(&broker, "PAYMENTS").await, ["order"; 10]).await;
     reader.until_handled(10).await;
@@ -164,7 +180,7 @@ async fn workers_on_demand() {
     reader.write_program("handle-order", "#!/bin/sh\ncat >> handled");
     assert!(
         reader
-            .follow(include_str!("../../docs/triggers.md"), &broker)
+            .follow(include_str!("../../docs/guides/triggers.md"), &broker)
             .await
             .contains("TRIGSTAT(")
     );
@@ -173,10 +189,12 @@ async fn workers_on_demand() {
 }
 
 #[tokio::test]
-async fn where_did_the_time_go() {
-    let printed = Reader::new()
-        .follow(include_str!("../../docs/latency.md"), &broker("").await)
-        .await;
+async fn finding_the_cause_of_latency() {
+    let page = section(
+        include_str!("../../docs/guides/monitoring.md"),
+        "Find the cause of latency",
+    );
+    let printed = Reader::new().follow(page, &broker("").await).await;
     for part in [
         "Broker processing",
         "Log sync",

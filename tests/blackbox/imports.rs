@@ -222,7 +222,11 @@ async fn a_malformed_file_is_refused_with_its_line_and_nothing_of_it_is_stored()
         assert_fails(
             keelmq(
                 &broker,
-                &["import", "Q", &write_file(&broker, "bad", file)],
+                &[
+                    "import",
+                    "Q",
+                    &write_file(&broker, "bad", &format!("{file}\n")),
+                ],
                 "",
             ),
             &["line 4", says],

@@ -56,7 +56,7 @@ class RestTest(unittest.TestCase):
             self.assertEqual(session.display_queue("REST.F", response_parameters=[asked])[0]["lease"], 0)
 
     def test_the_openapi_file_is_valid_and_each_of_its_operations_has_a_route(self) -> None:
-        specification, _ = read_from_filename("docs/openapi.yaml")
+        specification, _ = read_from_filename("docs/reference/openapi.yaml")
         validate(specification)
         values = {"version": "v3", "qmgr": "QM1", "verb": "ack"}
         for path, item in specification["paths"].items():

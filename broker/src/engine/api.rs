@@ -483,7 +483,7 @@ impl Event {
     }
 }
 
-/// What the two ends of a channel tell each other, besides messages. `docs/channel-protocol.md` gives the order.
+/// What the two ends of a channel tell each other, besides messages. `docs/internals/channel-protocol.md` gives the order.
 #[derive(Debug, Clone)]
 pub enum Signal {
     /// The caller's first signal. An incoming one goes to `Engine::answer_call`.

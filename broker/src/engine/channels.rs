@@ -1,7 +1,7 @@
 //! Channels between brokers, as state machines: input and time in, records and events out.
 //!
 //! A *link* is a channel's durable state with one partner. The driver only dials, reads and writes.
-//! `docs/channel-protocol.md` explains why no message is lost or doubled.
+//! `docs/internals/channel-protocol.md` explains why no message is lost or doubled.
 //!
 //! Invariant: a link has at most one connection. A new one ends the old, whose input is then ignored.
 

@@ -1,4 +1,4 @@
-//! AMQP 1.0, which `docs/amqp.md` describes. The `amqp` crate has frames, sessions and links, and this module
+//! AMQP 1.0, which `docs/reference/amqp.md` describes. The `amqp` crate has frames, sessions and links, and this module
 //! gives them their meaning in queues, topics and units of work.
 
 mod address;

@@ -1,4 +1,4 @@
-//! The protocol between brokers, which `docs/channel-protocol.md` describes.
+//! The protocol between brokers, which `docs/internals/channel-protocol.md` describes.
 
 pub mod connection;
 pub mod dialer;

@@ -178,7 +178,7 @@ async fn status(mut requester: Requester) -> Result<impl IntoResponse, Failure> 
 async fn no_such_route() -> Failure {
     Failure::new(
         StatusCode::NOT_FOUND,
-        "There is no such route. docs/http.md lists them.",
+        "There is no such route. docs/reference/http.md lists them.",
     )
 }
 

@@ -1,4 +1,4 @@
-//! keelmq's own protocol for clients, which `docs/protocol.md` describes.
+//! keelmq's own protocol for clients, which `docs/reference/protocol.md` describes.
 
 pub mod connection;
 pub mod translate;

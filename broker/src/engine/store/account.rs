@@ -1,7 +1,7 @@
 //! The one account of the log's disk space: what may be written now, and when to compact.
 //!
 //! The log is a ring. Compaction copies the oldest segment to the end and frees it, so it needs room to copy into.
-//! Only spare segments that are already allocated count as room. `docs/storage.md` explains the thresholds.
+//! Only spare segments that are already allocated count as room. `docs/internals/storage.md` explains the thresholds.
 //!
 //! Invariant: compaction never lowers [`Account::room`], and every other write is admitted against it. So either
 //! the room is above the floor, or there is garbage that compaction can reach.

@@ -1,4 +1,4 @@
-//! The peak of `docs/payment-provider.md`: 140 orders a second, and a provider that takes 120.
+//! The peak of `docs/guides/payment-provider.md`: 140 orders a second, and a provider that takes 120.
 
 use std::time::Duration;
 

@@ -203,7 +203,7 @@ impl Node {
         );
     }
 
-    /// The bounds that `docs/storage.md` gives.
+    /// The bounds that `docs/internals/storage.md` gives.
     pub fn check_disk_bound(&mut self) {
         self.peak_live = self.peak_live.max(self.engine.inspector().live_bytes());
         let (mut total, mut summaries) = (0, 0);

@@ -49,7 +49,8 @@ impl Group {
     pub fn is_called(&self, wanted: &str) -> bool {
         let has_reason = |&reason: &u16| {
             let wanted = wanted.to_ascii_uppercase();
-            wanted == reason.to_string() || wanted.trim_start_matches("MQRC_") == Reason(reason).name()
+            wanted == reason.to_string()
+                || wanted.trim_start_matches("MQRC_") == Reason(reason).name()
         };
         self.name() == wanted || matches!(self, Self::Dead(reason, _) if has_reason(reason))
     }
