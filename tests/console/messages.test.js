@@ -196,6 +196,9 @@ test("dead letters and parked messages appear by themselves, and a double click 
   await confirm("Discard", "Discarded 3 of 3");
   assert.equal(broker.depth("PAYMENTS"), 0);
   await page.locator("tr:has-text('ORDERS')").getByRole("link", { name: "Show" }).click();
+  await page.getByLabel("Search for").fill("rejected");
+  await page.keyboard.press("Enter");
+  await page.waitForURL(/value=rejected/);
   await page.locator(".messages tr:has-text('second') input").check();
   await button("Replay").click();
   await confirm("Replay", "Replayed 1 of 1");
@@ -217,7 +220,7 @@ test("a user who may only browse signs in and reads, and can change nothing", as
   await shows("#warning", "Sign in to use this broker.");
   await signIn("ann");
   await shows("#account", "Sign out ann");
-  await shows("main .problem", "2035");
+  await shows("main .quiet", /You may not see this.*2035/);
   await page.getByLabel("Filter queues").fill("ORDERS");
   await page.keyboard.press("Enter");
   await shows(".messages", "secret order");
@@ -228,6 +231,8 @@ test("a user who may only browse signs in and reads, and can change nothing", as
   await button("Put", dialog).click();
   await shows("dialog .problem", "2035");
   assert.equal(broker.depth("ORDERS"), 1);
+  broker.run(["user", "remove", "ann"]);
+  await shows("#warning", "The login of ann no longer works.");
 });
 
 test("a request that the browser repeats runs once, and a plan spares what has changed or could overtake", async (context) => {
