@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::support::*;
@@ -87,7 +88,7 @@ async fn a_message_that_keeps_coming_back_is_retried_five_times_and_then_forward
         "rules",
         "INPUTQ(DLQ) RETRYINT(0)\nACTION(RETRY) RETRY(5)\nACTION(FWD) FWDQ(PARKED)",
     );
-    let _handler = Running::spawn(Command::new(BINARY).args([
+    let mut handler = Running::spawn(Command::new(BINARY).args([
         "dlq-handler",
         "--rules",
         &rules,
@@ -100,6 +101,15 @@ async fn a_message_that_keeps_coming_back_is_retried_five_times_and_then_forward
         take(&work).await.reject("no").await.unwrap();
     }
     until_figure(&broker, "PARKED", "curdepth", 1).await;
+
+    kill_process(Pid::from_child(&handler), Signal::TERM).unwrap();
+    eventually("SIGTERM ends the handler", async || {
+        handler
+            .try_wait()
+            .unwrap()
+            .is_some_and(|status| status.success())
+    })
+    .await;
 }
 
 #[test]

@@ -68,7 +68,7 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         None => dead_letter_queue(&client).await?,
     };
     let stop = CancellationToken::new();
-    let _forced = child::stop_on_signal(stop.clone())?;
+    tokio::spawn(child::stop_on_signal(stop.clone())?);
     let mut handler = Handler {
         queue: client.queue(&name).await?,
         attempts: Attempts::new(table.retry_interval),
