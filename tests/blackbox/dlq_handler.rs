@@ -2,7 +2,6 @@
 
 use std::process::Command;
 
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::support::*;
@@ -88,7 +87,7 @@ async fn a_message_that_keeps_coming_back_is_retried_five_times_and_then_forward
         "rules",
         "INPUTQ(DLQ) RETRYINT(0)\nACTION(RETRY) RETRY(5)\nACTION(FWD) FWDQ(PARKED)",
     );
-    let mut handler = Running::spawn(Command::new(BINARY).args([
+    let handler = Running::spawn(Command::new(BINARY).args([
         "dlq-handler",
         "--rules",
         &rules,
@@ -102,14 +101,7 @@ async fn a_message_that_keeps_coming_back_is_retried_five_times_and_then_forward
     }
     until_figure(&broker, "PARKED", "curdepth", 1).await;
 
-    kill_process(Pid::from_child(&handler), Signal::TERM).unwrap();
-    eventually("SIGTERM ends the handler", async || {
-        handler
-            .try_wait()
-            .unwrap()
-            .is_some_and(|status| status.success())
-    })
-    .await;
+    handler.terminate().await;
 }
 
 #[test]

@@ -11,6 +11,7 @@ use futures_util::TryStreamExt;
 use keelmq_client::{Client, Delivery, Error, OutputFormat, Queue, Reason};
 use keelmq_harness::BrokerProcess;
 use keelmq_protocol::{Decoder, MAGIC, Outbound, Piece, Request, Response};
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_util::codec::Decoder as _;
@@ -194,6 +195,18 @@ impl Running {
                 .spawn()
                 .unwrap(),
         )
+    }
+
+    /// Sends SIGTERM, and waits until the program has exited with status 0.
+    pub async fn terminate(mut self) {
+        kill_process(Pid::from_child(&self.0), Signal::TERM).unwrap();
+        eventually("SIGTERM ends it", async || {
+            self.0
+                .try_wait()
+                .unwrap()
+                .is_some_and(|status| status.success())
+        })
+        .await;
     }
 }
 

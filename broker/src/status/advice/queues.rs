@@ -83,7 +83,7 @@ impl QueueStatus {
                 format!("See why messages fail, with `keelmq browse {} --count 5`.", self.name)
             }
             _ if max_rate > 0 && rate_in > max_rate as f64 => {
-                let handlers = self.consumer_time.as_ref().map(|each| {
+                let handlers = self.consumer_time.as_ref().filter(|each| rate_in * each.p95 > 1.0).map(|each| {
                     format!(
                         " That rate would take {} handlers, at {} each.",
                         count((rate_in * each.p95).ceil()),
