@@ -1,10 +1,12 @@
 FROM rust:1.95-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends tini
 WORKDIR /source
 COPY . .
 RUN cargo build --locked --release --package keelmq && strip target/release/keelmq
 
 FROM debian:bookworm-slim
 COPY --from=build /source/target/release/keelmq /usr/local/bin/keelmq
+COPY --from=build /usr/bin/tini /usr/bin/tini
 # A channel trusts these authorities if the broker has no ca.crt of its own.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 RUN groupadd --gid 1414 keelmq \
@@ -21,5 +23,6 @@ USER 1414:1414
 VOLUME /var/lib/keelmq
 EXPOSE 1414 9443 9414
 HEALTHCHECK --interval=10s --timeout=6s --start-period=60s CMD ["keelmq", "health"]
-ENTRYPOINT ["keelmq"]
+# As the first process, tini passes signals on to every subcommand, and reaps the programs that workers leave behind.
+ENTRYPOINT ["tini", "-s", "--", "keelmq"]
 CMD ["serve"]

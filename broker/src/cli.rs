@@ -42,7 +42,7 @@ mod work;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use common::{print_error, runtime};
 
 /// A durable queue manager: queues, units of work and MQSC in one small binary.
@@ -122,8 +122,20 @@ enum Command {
     Man { folder: std::path::PathBuf },
 }
 
+/// An empty variable counts as unset, because that is how compose files and `docker run -e NAME=` say "none".
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    command
+        .mut_args(|arg| match arg.get_env().and_then(std::env::var_os) {
+            Some(value) if value.is_empty() => arg.env(None),
+            _ => arg,
+        })
+        .mut_subcommands(without_empty_variables)
+}
+
 pub fn main() -> ExitCode {
-    let Cli { command, target } = Cli::parse();
+    let matches = without_empty_variables(Cli::command()).get_matches();
+    let Cli { command, target } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let result = match command {
         Command::Serve(args) => serve::run(args, &target),
         Command::Mqsc(args) => return mqsc::run(args, &target),

@@ -225,7 +225,7 @@ async fn a_malformed_file_is_refused_with_its_line_and_nothing_of_it_is_stored()
                 &[
                     "import",
                     "Q",
-                    &write_file(&broker, "bad", &format!("{file}\n")),
+                    &write_file(&broker, "bad", format!("{file}\n")),
                 ],
                 "",
             ),

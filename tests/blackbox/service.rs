@@ -229,6 +229,10 @@ async fn the_environment_gives_the_settings_a_folder_of_scripts_and_a_first_user
     let files = [
         ("10-queues.mqsc", "DEFINE QLOCAL(Q) MAXDEPTH(1)"),
         ("20-more.MQSC", "ALTER QLOCAL(Q) MAXDEPTH(2)"),
+        (
+            "30-rules.mqsc",
+            "SET CHLAUTH(*) TYPE(BLOCKUSER) USERLIST('bob') ACTION(ADD)",
+        ),
         (".hidden.mqsc", "not MQSC"),
         ("password", "first secret\r\n"),
     ];
@@ -241,6 +245,8 @@ async fn the_environment_gives_the_settings_a_folder_of_scripts_and_a_first_user
         "KEELMQ_NAME=QM7",
         "KEELMQ_HTTP=127.0.0.1:0",
         "KEELMQ_HTTP_CLEAR_PASSWORDS=1",
+        "KEELMQ_GROUP_KEY=",
+        "KEELMQ_STANDBY=",
         &format!("KEELMQ_MQSC={path}"),
         &format!("KEELMQ_ADMIN_PASSWORD_FILE={path}/password"),
         BINARY,
@@ -259,6 +265,13 @@ async fn the_environment_gives_the_settings_a_folder_of_scripts_and_a_first_user
         broker.kill_and_restart().unwrap();
     }
     assert!(!broker.log().contains("argon2"));
+    // The rules still bar everybody else whom they name.
+    for (user, group) in [("bob", "shop"), ("carol", "mqm")] {
+        output(&broker, &["user", "add", user, "--group", group], "secret");
+        let options = keelmq_client::Options::new().login(user, "secret");
+        let refusal = options.connect(broker.address()).await.err().unwrap();
+        assert!(refusal.to_string().contains("2035"), "{refusal}");
+    }
 
     let log = broker.log();
     let url = log

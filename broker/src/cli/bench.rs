@@ -71,10 +71,12 @@ pub fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
                     .await
                     .context("cannot define a queue to measure with, so name an empty one")?;
             }
+            let stop = CancellationToken::new();
+            tokio::spawn(super::child::stop_on_signal(stop.clone())?);
             let mut clients = Vec::new();
             let measured = tokio::select! {
                 measured = measure(&args, &name, target, &mut clients) => measured,
-                _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+                () = stop.cancelled() => Err(anyhow::anyhow!("interrupted")),
             };
             futures_util::future::join_all(clients.iter().map(Client::close)).await;
             let cleaned = if args.queue.is_none() {

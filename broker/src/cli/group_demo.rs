@@ -118,7 +118,11 @@ fn start_members(folder: &Path, first_port: u16) -> anyhow::Result<Vec<Member>> 
             .append(true)
             .open(&log)?;
         let mut command = Command::new(std::env::current_exe()?);
+        // Settings that are meant for another broker must not reach the members.
+        let is_setting = |name: &str| name.starts_with("KEELMQ_") && name != "KEELMQ_LOG";
         command
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy())))
             .args([
                 "serve",
                 "--member",

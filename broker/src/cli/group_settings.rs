@@ -28,7 +28,7 @@ pub fn group_config(settings: &Settings) -> anyhow::Result<Option<GroupConfig>> 
         return Ok(None);
     }
     ensure!(
-        !settings.standby,
+        !settings.is_standby(),
         "a group has no use for --standby, since each member has a data folder of its own"
     );
     let members: Vec<_> = settings

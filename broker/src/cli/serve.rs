@@ -90,7 +90,7 @@ async fn serve(settings: Settings, logging: &Logging) -> anyhow::Result<()> {
     let broker = loop {
         tokio::select! {
             started = &mut starting => break started?,
-            _ = checks.tick(), if settings.standby => notify_systemd(&[WATCHDOG]),
+            _ = checks.tick(), if settings.is_standby() => notify_systemd(&[WATCHDOG]),
         }
     };
     let Some(broker) = broker else { return Ok(()) };
@@ -167,7 +167,7 @@ async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<
         let config = config.clone();
         match tokio::task::spawn_blocking(move || Broker::start(config)).await? {
             Err(error)
-                if settings.standby
+                if settings.is_standby()
                     && matches!(
                         error.downcast_ref(),
                         Some(keelmq_storage::Error::Locked { .. })
@@ -185,7 +185,7 @@ async fn start(settings: &Settings, stop: &CancellationToken) -> anyhow::Result<
 
 fn start_http(broker: &Broker, settings: &Settings) -> anyhow::Result<()> {
     let Some(address) = &settings.http else {
-        if settings.http_clear_passwords || !settings.http_host.is_empty() {
+        if settings.allows_clear_passwords() || !settings.http_host.is_empty() {
             tracing::warn!("--http-host and --http-clear-passwords have no effect without --http.");
         }
         return Ok(());
@@ -198,7 +198,7 @@ fn start_http(broker: &Broker, settings: &Settings) -> anyhow::Result<()> {
         listener,
         http::Settings {
             hosts: settings.http_host.clone(),
-            allows_clear_passwords: settings.http_clear_passwords,
+            allows_clear_passwords: settings.allows_clear_passwords(),
         },
     )
 }

@@ -47,12 +47,12 @@ pub struct Settings {
     )]
     pub http_host: Vec<String>,
     /// Take HTTP passwords from other hosts without TLS
-    #[arg(long, env = "KEELMQ_HTTP_CLEAR_PASSWORDS", value_parser = BoolishValueParser::new())]
-    pub http_clear_passwords: bool,
+    #[arg(long, env = "KEELMQ_HTTP_CLEAR_PASSWORDS", value_parser = BoolishValueParser::new(), value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub http_clear_passwords: Option<bool>,
     /// A file of MQSC to run at every start, or a folder of *.mqsc files. An object that exists is no error
     #[arg(long, env = "KEELMQ_MQSC", value_name = "PATH")]
     pub mqsc: Vec<PathBuf>,
-    /// A file that holds the password of the administrator `admin`. Every start sets it, and lets administrators log in over TCP
+    /// A file that holds the password of the administrator `admin`. Every start sets it. This user may log in over TCP
     #[arg(long, env = "KEELMQ_ADMIN_PASSWORD_FILE", value_name = "FILE")]
     pub admin_password_file: Option<PathBuf>,
     /// The size of the log's files, for a new data folder [default: 16MB]
@@ -60,8 +60,8 @@ pub struct Settings {
     #[serde(deserialize_with = "segment_size_in_file")]
     pub segment_size: Option<SegmentSize>,
     /// While another broker has the data folder, wait, and then take over
-    #[arg(long, env = "KEELMQ_STANDBY", value_parser = BoolishValueParser::new())]
-    pub standby: bool,
+    #[arg(long, env = "KEELMQ_STANDBY", value_parser = BoolishValueParser::new(), value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub standby: Option<bool>,
     /// In a group: this member's name [default: the host's name]
     #[arg(long, env = "KEELMQ_MEMBER", value_name = "NAME")]
     pub member: Option<String>,
@@ -113,6 +113,14 @@ fn duration_in_file<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duratio
 }
 
 impl Settings {
+    pub fn is_standby(&self) -> bool {
+        self.standby == Some(true)
+    }
+
+    pub fn allows_clear_passwords(&self) -> bool {
+        self.http_clear_passwords == Some(true)
+    }
+
     /// Fills in from the configuration file what no flag or variable has set. Relative paths in the file are
     /// resolved against the file's own folder.
     pub fn over_file(self, path: &Path) -> anyhow::Result<Self> {
@@ -139,13 +147,13 @@ impl Settings {
             socket: self.socket.or(file.socket.map(beside)),
             http: self.http.or(file.http),
             http_host: [file.http_host, self.http_host].concat(),
-            http_clear_passwords: self.http_clear_passwords || file.http_clear_passwords,
+            http_clear_passwords: self.http_clear_passwords.or(file.http_clear_passwords),
             mqsc: file.mqsc.into_iter().map(beside).chain(self.mqsc).collect(),
             admin_password_file: self
                 .admin_password_file
                 .or(file.admin_password_file.map(beside)),
             segment_size: self.segment_size.or(file.segment_size),
-            standby: self.standby || file.standby,
+            standby: self.standby.or(file.standby),
             member: self.member.or(file.member),
             members: if self.members.is_empty() {
                 file.members

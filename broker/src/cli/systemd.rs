@@ -5,6 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
+/// A socket that nobody reads must not keep the service from handling its signals.
+const PATIENCE: Duration = Duration::from_secs(1);
+
 pub const READY: &str = "READY=1";
 pub const STOPPING: &str = "STOPPING=1";
 pub const WATCHDOG: &str = "WATCHDOG=1";
@@ -15,7 +18,7 @@ pub fn status(text: &str) -> String {
 }
 
 pub fn notify(states: &[&str]) -> std::io::Result<()> {
-    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else {
         return Ok(());
     };
     let address = match socket.as_bytes().strip_prefix(b"@") {
@@ -23,9 +26,9 @@ pub fn notify(states: &[&str]) -> std::io::Result<()> {
         None => SocketAddr::from_pathname(&socket)?,
     };
     let notice = states.join("\n") + "\n";
-    UnixDatagram::unbound()?
-        .send_to_addr(notice.as_bytes(), &address)
-        .map(drop)
+    let sender = UnixDatagram::unbound()?;
+    sender.set_write_timeout(Some(PATIENCE))?;
+    sender.send_to_addr(notice.as_bytes(), &address).map(drop)
 }
 
 /// How long systemd waits for [`WATCHDOG`], if it watches this process.

@@ -30,6 +30,8 @@ use crate::objects::{ChannelDef, Config, Namespace};
 const ANONYMOUS: &str = "anonymous";
 /// Its members, and a user of this name, may do anything.
 const ADMINISTRATORS: &str = "mqm";
+/// `*MQADMIN` in a rule does not stand for the members of this group who log in with their password.
+const REMOTE_ADMINISTRATORS: &str = "mqmremote";
 /// The operating system's groups are remembered for so many users, and then looked up afresh.
 const MAX_KNOWN_USERS: usize = 100_000;
 /// The time between logged refusals, after a burst.

@@ -12,7 +12,7 @@ use keelmq_protocol::{DistinguishedName, Quoted, Refusal, Secured, needs_tls13};
 
 use super::owner::{Owner, TRUSTED_USERS};
 use super::rules::{self, Evidence, Rule};
-use super::{ANONYMOUS, Access, Peer};
+use super::{ANONYMOUS, Access, Peer, REMOTE_ADMINISTRATORS};
 use crate::engine::catalog::Catalog;
 use crate::engine::env::Level;
 use crate::engine::store::Store;
@@ -305,7 +305,12 @@ impl<'a> Admission<'a> {
     }
 
     fn check_user_not_blocked(&mut self, user: &str) -> Result<(), String> {
-        let is_administrator = self.access.is_administrator(self.catalog, user);
+        let is_exempt = self.caller.login.as_deref() == Some(user)
+            && self
+                .access
+                .groups_of(self.catalog, user)
+                .any(|group| group == REMOTE_ADMINISTRATORS);
+        let is_administrator = !is_exempt && self.access.is_administrator(self.catalog, user);
         for rule in rules::user_blocks(
             self.catalog,
             self.caller.channel_name(),

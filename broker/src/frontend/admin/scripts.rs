@@ -31,11 +31,8 @@ pub fn read(
 ) -> anyhow::Result<Vec<ScriptCommand>> {
     let mut commands = Vec::new();
     if let Some(hash) = admin_password_hash {
-        // A supplied rule bars administrators on TCP. Past it, CHCKCLNT still demands their password.
-        let script = format!(
-            "DEFINE USER('admin') GROUPS('mqm') PWDHASH('{hash}') REPLACE\n\
-             SET CHLAUTH(SYSTEM.AUTO.SVRCONN) TYPE(BLOCKUSER) USERLIST('nobody') ACTION(ADD)"
-        );
+        let script =
+            format!("DEFINE USER('admin') GROUPS('mqm','mqmremote') PWDHASH('{hash}') REPLACE");
         parse("admin-password-file", &script, &mut commands)?;
     }
     for path in paths {
@@ -59,8 +56,14 @@ fn files_of(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     for entry in std::fs::read_dir(path)? {
         let name = entry?.file_name();
         let text = name.to_string_lossy().to_ascii_lowercase();
-        if text.ends_with(".mqsc") && !text.starts_with('.') {
-            files.push(path.join(name));
+        let file = path.join(&name);
+        if text.starts_with('.') || file.is_dir() {
+            continue;
+        }
+        if text.ends_with(".mqsc") {
+            files.push(file);
+        } else {
+            tracing::info!("{file:?} is not run, because its name does not end in .mqsc.");
         }
     }
     files.sort();
