@@ -146,8 +146,7 @@ impl Load {
         Ok(())
     }
 
-    async fn consume(&self) {
-        let orders = self.open("ORDERS").await;
+    async fn consume(&self, orders: Queue) {
         let done = orders.client().queue("DONE@QMX").await.unwrap();
         while self.is_consuming.get() {
             match forward(&orders, &done).await {
@@ -312,6 +311,8 @@ async fn a_group_keeps_its_promises_while_members_are_killed_paused_and_partitio
         is_producing: Cell::new(true),
         is_consuming: Cell::new(true),
     };
+    // All connect before the faults begin, because a first connection fails at once if no member runs.
+    let consumed = (load.open("ORDERS").await, load.open("ORDERS").await);
     let queues = (
         load.open("ORDERS").await,
         load.open("ORDERS").await,
@@ -356,7 +357,8 @@ async fn a_group_keeps_its_promises_while_members_are_killed_paused_and_partitio
         load.is_consuming.set(false);
         (faults, group)
     };
-    let ((faults, _group), ..) = tokio::join!(storm, load.consume(), load.consume());
+    let ((faults, _group), ..) =
+        tokio::join!(storm, load.consume(consumed.0), load.consume(consumed.1));
 
     let mut history = load.history.into_inner();
     let done = open_as_admin(&outside, "DONE").await;

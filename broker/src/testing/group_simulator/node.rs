@@ -475,7 +475,10 @@ impl Node {
 
     /// The last bytes of the frame that ends at `end`, as this member's disk has them.
     pub fn bytes_before(&self, end: Position) -> Option<Vec<u8>> {
-        let start = (end.offset() - 1) / 4096 * 4096;
+        // A frame can reach into its last block with only a few zeroes, which would look like a missing frame.
+        // No frame is shorter than this, so the bytes never include an earlier one.
+        const LEAST: u32 = 48;
+        let start = (end.offset() - LEAST) / 4096 * 4096;
         let mut bytes = vec![0; (end.offset() - start) as usize];
         let file = self.disk.open(&format!("{:010}.seg", end.segment())).ok()?;
         file.read_at(&mut bytes, start.into()).ok()?;
