@@ -18,7 +18,7 @@ pub const DEFAULT_ADDRESS: &str = "127.0.0.1:1414";
 const SYSTEM_SOCKETS: &str = "/run/keelmq";
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Connection")]
+#[command(next_help_heading = "Connecting to a broker, as a client")]
 pub struct Target {
     /// The broker: HOST:PORT, unix:PATH, or several with commas [default: the local broker]
     #[arg(long, global = true, env = "KEELMQ_SERVER", value_name = "ADDRESS")]
@@ -29,7 +29,7 @@ pub struct Target {
     /// The SVRCONN channel to connect through
     #[arg(long, global = true, value_name = "NAME")]
     channel: Option<String>,
-    /// Take the channel and the servers from this JSON table of IBM's
+    /// Take the channel and the servers from this IBM MQ client channel definition table, in JSON
     #[arg(long, global = true, value_name = "FILE")]
     ccdt: Option<PathBuf>,
     /// Log in as this user
@@ -50,7 +50,7 @@ pub struct Target {
     /// Use TLS, and show this certificate
     #[arg(long, global = true, env = "KEELMQ_CERT", value_name = "FILE")]
     cert: Option<PathBuf>,
-    /// Its key [default: the certificate's file]
+    /// The private key of --cert [default: the certificate's file]
     #[arg(long, global = true, env = "KEELMQ_KEY_FILE", value_name = "FILE")]
     key_file: Option<PathBuf>,
     #[arg(skip)]

@@ -23,7 +23,7 @@ pub enum LogFormat {
 #[derive(Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
-    /// The queue manager's name [default: the data folder's, or QM1]
+    /// The queue manager's name [default: the name in the data folder, or QM1]
     #[arg(long, env = "KEELMQ_NAME")]
     pub name: Option<String>,
     /// The folder for the log and the socket [default: ~/.local/state/keelmq/NAME]

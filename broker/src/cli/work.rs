@@ -64,8 +64,12 @@ struct Job {
 }
 
 pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
-    which::which(&args.program[0])
-        .with_context(|| format!("cannot run {}", args.program[0].display()))?;
+    which::which(&args.program[0]).with_context(|| {
+        format!(
+            "cannot run {}. Check its path, and that it is executable",
+            args.program[0].display()
+        )
+    })?;
     let client = target.connect("work").await?;
     let queue = args.selector.open(&client, &args.queue).await?;
     let mut pool = queue.workers().concurrency(args.workers.into());
@@ -208,7 +212,7 @@ async fn handle(job: Arc<Job>, message: Received) -> Verdict {
         _ => ("Backing out", Verdict::Backout),
     };
     print_notice(format_args!(
-        "{action} message {}, after {status}.",
+        "{action} message {}, because the program ended with {status}.",
         message.id()
     ));
     verdict(error)
