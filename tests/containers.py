@@ -81,7 +81,7 @@ class Container:
     def execute(self, *command: str) -> "subprocess.CompletedProcess[str]":
         """As `docker exec` does."""
         inside = ["nsenter", "--mount", "--net", "--uts", "-t", str(self.process.pid)]
-        return subprocess.run([*inside, *self.as_user, *command], capture_output=True, text=True)
+        return subprocess.run([*inside, *self.as_user, *command], capture_output=True, text=True, check=False)
 
     def is_healthy(self) -> bool:
         return self.execute(*json.loads(IMAGE["HEALTHCHECK"].split("CMD", 1)[1])).returncode == 0
@@ -153,7 +153,7 @@ class Containers(unittest.TestCase):
         login = base64.b64encode(f"admin:{PASSWORD}".encode()).decode()
         self.assertTrue(broker.answers("/keelmq/v1/status", {"Authorization": f"Basic {login}"}))
         self.assertFalse(broker.answers("/keelmq/v1/status"))
-        stranger = subprocess.run([BINARY, "browse", "ORDERS", "--server", broker.address], capture_output=True, text=True)
+        stranger = subprocess.run([BINARY, "browse", "ORDERS", "--server", broker.address], capture_output=True, text=True, check=False)
         self.assertIn("2035", stranger.stderr)
 
     def test_the_compose_file_of_a_group(self) -> None:

@@ -8,7 +8,7 @@ import unittest
 from pathlib import Path
 
 KEELMQ = Path(os.environ["KEELMQ"])
-BLOCKS: list[tuple[str, str]] = re.findall(r"^```(\w+)\n(.*?)^```", Path("docs/tutorial.md").read_text(), re.M | re.S)
+BLOCKS: list[tuple[str, str]] = re.findall(r"^```(\w+)\n(.*?)^```", Path("docs/tutorial.md").read_text(), re.MULTILINE | re.DOTALL)
 
 
 class Tutorial(unittest.TestCase):
@@ -30,12 +30,12 @@ class Tutorial(unittest.TestCase):
         # The programs take the TCP address, and MQSC needs the socket.
         setup = f'keelmq() {{ "{KEELMQ}" "$@" --server unix:{data}/QM1/keelmq.sock; }}; export KEELMQ_SERVER={address}\n'
         session = "".join(text for language, text in BLOCKS if language == "console")
-        for step in re.split(r"^\$ ", session, flags=re.M)[1:]:
+        for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
             command, *shown = step.splitlines()
             if command.startswith("export "):
                 setup += command + "\n"
                 continue
-            ran = subprocess.run(["bash", "-c", setup + command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            ran = subprocess.run(["bash", "-c", setup + command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
             self.assertEqual(ran.returncode, 0, ran.stdout)
             printed = re.sub(r"\x1b\[0m", "", ran.stdout)
             if "consumer" in command.lower():
