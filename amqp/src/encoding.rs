@@ -165,7 +165,7 @@ fn check(bytes: &[u8], hidden: &mut Vec<Range<usize>>) -> Result<usize, Error> {
     }
 }
 
-/// The sizes around each null stay as they were, because the decoder goes by counts alone.
+/// Replaces each hidden array with a null. The sizes around it need no change, because the decoder goes by counts.
 fn with_nulls<'a>(bytes: &'a [u8], hidden: &[Range<usize>]) -> Cow<'a, [u8]> {
     if hidden.is_empty() {
         return bytes.into();

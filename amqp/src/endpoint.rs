@@ -61,13 +61,13 @@ pub enum Event<T> {
     Abort(LinkId),
     /// It has decided on deliveries.
     Outcome {
-        /// Each with what the broker has kept.
+        /// The deliveries, each with the value that the broker has kept for it.
         deliveries: Vec<(Sent, T)>,
-        /// None if it settled them without any.
+        /// The outcome, or None if the peer settled them without one.
         state: Option<DeliveryState>,
         /// Whether it may also name a delivery that went back to its queue when its link ended.
         names_withdrawn: bool,
-        /// False means that it waits for [`Endpoint::settle_sent`].
+        /// False means that the peer waits for [`Endpoint::settle_sent`].
         is_settled: bool,
     },
     /// It has detached a link, or has ended the link's session. Answer with [`Endpoint::detach`].
@@ -83,7 +83,7 @@ pub enum Event<T> {
 
 #[derive(Debug)]
 struct Session<T> {
-    /// Tells it from a later session on the same channel.
+    /// Distinguishes this session from a later one on the same channel.
     serial: u64,
     next_incoming_id: u32,
     next_outgoing_id: u32,
@@ -91,7 +91,7 @@ struct Session<T> {
     remote_window: u32,
     next_delivery_id: u32,
     by_remote_handle: HashMap<u32, LinkId>,
-    /// By this end's handles.
+    /// The session's links, indexed by the handles that this end chose.
     links: Slab<LinkId>,
     /// What this end has sent, and the peer has not decided on.
     unsettled: BTreeMap<u32, (LinkId, T)>,
@@ -204,7 +204,7 @@ impl<T> Endpoint<T> {
         self.output.bytes.remaining()
     }
 
-    /// Exchanges the frames that wait for an empty buffer.
+    /// Moves the waiting frames into `empty`, and keeps that buffer's memory for the next ones.
     pub fn swap_output(&mut self, empty: &mut Outbound) {
         self.output.write_accepted();
         std::mem::swap(&mut self.output.bytes, empty);

@@ -14,7 +14,7 @@ use crate::{Descriptor, Error, decode, encode, error};
 /// The most that the sections before the body may take, and the most that a footer may.
 const MAX_HEAD: usize = 64 << 10;
 
-/// In the order in which they come.
+/// The kinds of section, in the order in which a message has them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Header,
@@ -72,7 +72,7 @@ struct Section {
     /// Where its value starts, and that value's first byte.
     value_start: usize,
     code: u8,
-    /// The bytes up to its contents, and with them.
+    /// Its length without its contents, and then its whole length.
     prefix: usize,
     length: usize,
 }
@@ -265,7 +265,7 @@ impl Reader {
         }
         let (mut head, kept) = read_head(&buffer)?;
         let kept = buffer.split_to(kept.end).split_off(kept.start);
-        // rhea writes the footer before the body.
+        // The rhea client writes the footer before the body.
         let footer = match Section::at(&buffer) {
             Ok(section)
                 if section.kind == Kind::Footer && section.length <= buffer.len().min(MAX_HEAD) =>

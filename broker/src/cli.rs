@@ -1,4 +1,5 @@
-//! The command line: one file for each subcommand. All but `serve`, `check`, `health` and `group` use only the client's public API.
+//! The command line: one file for each subcommand. All but `serve`, `check`, `health` and `group` talk to the broker
+//! only through the client's public API.
 
 mod backup;
 mod bench;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::objects::Segment;
 
-/// A message that has been retried so often is reported.
+/// A message that has been retried this many times is reported.
 pub const OFTEN_RETRIED: u32 = 5;
 
 /// The upper bounds of the histograms' buckets, in microseconds.
@@ -80,7 +80,7 @@ pub struct Status {
     pub disk: Option<Disk>,
     /// Why the log takes no message now.
     pub log_fault: Option<String>,
-    /// The files that hold frames which a start has cut.
+    /// The files that keep the torn writes which recovery has cut from the log.
     #[serde(default)]
     pub torn_files: Vec<String>,
     pub has_deadq: bool,
@@ -125,7 +125,7 @@ impl GroupReport {
 pub struct TlsStatus {
     /// Why the files cannot be used as they are now, with the remedy.
     pub fault: Option<String>,
-    /// What serves. After a fault, that is what was read earlier, if anything.
+    /// The certificates in use. After a fault, they are those that were read earlier, if any.
     pub certificates: Vec<CertificateStatus>,
 }
 
@@ -150,11 +150,11 @@ pub const POINTS: u64 = 3600 / POINT_SECONDS;
 /// A queue during one interval of its history.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Point {
-    /// The greatest.
+    /// The greatest depth in the interval.
     pub depth: u64,
     pub rate_in: f32,
     pub rate_out: f32,
-    /// Means. None if no message was delivered, or settled.
+    /// The two times are means. They are None if no message was delivered or settled, respectively.
     pub wait: Option<f32>,
     pub consumer_time: Option<f32>,
 }

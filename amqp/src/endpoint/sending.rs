@@ -97,7 +97,7 @@ impl<T> Endpoint<T> {
         }
     }
 
-    /// Whether a session's window is closed on a frame. No delivery may begin until the peer has opened it.
+    /// Whether a frame waits for room in its session's window. No delivery may begin until the peer makes room.
     pub fn is_blocked(&self) -> bool {
         !self.blocked.is_empty()
     }
@@ -251,7 +251,7 @@ impl<T> Endpoint<T> {
             if !transfer.more {
                 sender.current = None;
             } else if session.remote_window == 0 {
-                // rhea opens its window only when a frame other than a part of a message wakes it.
+                // The rhea client reopens its window only after a frame that is not a part of a message.
                 self.output.write(link.channel, &session.flow(), 0);
             }
         }

@@ -45,7 +45,7 @@ pub fn unless_pipe_closed(result: anyhow::Result<()>) -> anyhow::Result<()> {
     })
 }
 
-/// It shows only on a terminal.
+/// Makes a progress bar, which shows only on a terminal.
 pub fn progress_bar(total: Option<u64>) -> ProgressBar {
     let (bar, template) = match total {
         Some(total) => (

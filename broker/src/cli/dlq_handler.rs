@@ -29,9 +29,9 @@ use super::child;
 use super::common::print_notice;
 use super::locate::Target;
 
-/// How often it looks whether the queue's depth has changed.
+/// How often the handler checks whether the queue's depth has changed.
 const POLL: Duration = Duration::from_millis(250);
-/// How often it lists the queue even so, since one message may have come as another left.
+/// How often the queue is listed although its depth is the same, since one message may have come as another left.
 const RELIST: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -98,9 +98,9 @@ struct Handler {
     queue: Queue,
     table: Table,
     attempts: Attempts,
-    /// In one pass: those of the messages that share an id, by their stored numbers.
+    /// The descriptors of messages that share an id, by stored number. They are kept for one pass.
     descriptors: HashMap<u64, Received>,
-    /// The messages that were no dead letters, when that was last reported.
+    /// How many messages in the last pass were not dead letters. A rise is reported.
     others: u64,
 }
 
@@ -211,7 +211,7 @@ impl Handler {
         }))
     }
 
-    /// None if it has left the queue, or if its copies changed meanwhile. The next pass then looks again.
+    /// None if the message has left the queue, or if its copies changed meanwhile. The next pass then looks again.
     async fn descriptor_of(&mut self, listed: &Listed) -> anyhow::Result<Option<Received>> {
         let MessageRef { id, stored } = listed.message;
         if let Some(known) = self.descriptors.remove(&stored) {
@@ -251,7 +251,7 @@ impl Handler {
         Ok(numbers)
     }
 
-    /// All of the group have the same action.
+    /// Makes one attempt for each message of the group. They must all have the same action.
     async fn attempt(&mut self, group: &[Due]) -> anyhow::Result<()> {
         let messages: Vec<_> = group.iter().map(|due| due.listed.message).collect();
         let refusals = match &group[0].action {

@@ -137,7 +137,7 @@ pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
     let mut pipeline = Pipeline::open(&client, &args.target).await?;
     let (group_size, mut pace) = args.pace.groups(usize::MAX);
     let copying = async {
-        // The target may lead back to the source, whose end would then never come. New messages come last.
+        // The target may lead back to the source, so copy no more messages than the source held at the start.
         while (chosen.count as u64) < chosen.depth
             && let Some(message) = chosen.next().await?
         {

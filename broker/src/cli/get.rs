@@ -191,7 +191,7 @@ async fn remove_printed(
     }
 }
 
-/// Waits for one message, and takes up to `size` with those that are there already.
+/// Waits for one message, and then adds those that are there already, up to `size` in all.
 async fn next_batch(get: &Get, wait: Duration, size: u64) -> anyhow::Result<Vec<Delivery>> {
     let Some(first) = get.clone().wait(wait).outwait_rate_cap().await? else {
         return Ok(Vec::new());

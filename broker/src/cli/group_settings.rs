@@ -11,7 +11,7 @@ use crate::{GroupConfig, MemberAddress};
 
 const FAILOVER_TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_millis(200)..=Duration::from_secs(60);
-/// As a label of a host's name.
+/// A member's name may be as long as one label of a host name.
 const MAX_NAME: usize = 63;
 
 /// None for a single broker.

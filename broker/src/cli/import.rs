@@ -77,7 +77,8 @@ fn count_messages(path: &Path) -> anyhow::Result<u64> {
     Ok(count)
 }
 
-/// Each place's hash covers all messages so far, so the broker can tell a repeat from a file that only begins alike.
+/// The import's progress after one more record. Its hash covers all messages so far, so the broker can tell a repeat
+/// from a file that only begins alike.
 fn advance(last: Option<Progress>, name: &str, record: &Record) -> Progress {
     let before = last.as_ref().map_or(name.as_bytes(), |last| &last.hash);
     let digest = Sha256::new()

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::mqsc::Report;
 
-/// A finding lists so many of its lines.
+/// The most line numbers that are shown for one finding.
 const SHOWN_LINES: usize = 5;
 
 /// The lines of each distinct finding.
@@ -15,7 +15,7 @@ type Grouped = BTreeMap<String, Vec<u32>>;
 pub struct Findings {
     errors: Vec<(u32, String)>,
     warnings: Grouped,
-    /// By attribute, since a dump sets the same ones on every object.
+    /// These are grouped by attribute, since a dump sets the same ones on every object.
     notes: Grouped,
 }
 

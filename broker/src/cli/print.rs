@@ -7,7 +7,7 @@ use keelmq_protocol::one_line;
 
 use crate::describe::dead_letter_time;
 
-/// A terminal gets so many bytes of a long text, and a quarter of that of binary data.
+/// A terminal gets this many bytes of a long text, and a quarter as many of binary data.
 const SHOWN_BYTES: usize = 1024;
 const BYTES_PER_ROW: usize = 16;
 
@@ -42,7 +42,7 @@ pub fn body(out: &mut impl Write, body: &[u8], is_terminal: bool) -> std::io::Re
     }
 }
 
-/// For a terminal.
+/// Prints the start of a body for a terminal, and says how much is left out.
 pub fn start_of_body(out: &mut impl Write, message: &Received) -> std::io::Result<()> {
     let body = message.body();
     let shown = match as_text(body) {

@@ -1,4 +1,4 @@
-//! `keelmq put`.
+//! `keelmq put` and `keelmq publish`.
 
 use std::collections::VecDeque;
 use std::io::{BufWriter, Write};

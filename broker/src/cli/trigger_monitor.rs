@@ -1,4 +1,4 @@
-//! `keelmq trigger-monitor`: starts a worker for each trigger message, and holds that until the worker ends.
+//! `keelmq trigger-monitor`: starts a worker for each trigger message, and holds the message until the worker ends.
 //!
 //! Invariant: on each connection it declares the workers that it has before it takes a trigger, so a
 //! restart of the broker does not start them again.

@@ -1,5 +1,5 @@
-//! The start of a connection to a native port: TLS, and then the first frame, which tells a native
-//! client, an AMQP client and another broker apart. Until it is admitted, a peer gets one small frame and a few seconds.
+//! The start of a connection to a native port: TLS, and then the first frame, which tells a native client, an AMQP
+//! client and another broker apart. Until it is admitted, a peer gets one small frame and a few seconds.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! HTTP: IBM's REST calls, leases, health, metrics and the console.
 //!
-//! Invariant: each request goes through the session port as its user, and has no other way to the engine.
+//! Invariant: a request reaches messages and definitions only after the session port has admitted its user. Only the
+//! probes, the console's files and a group's status need no user, and a lease's token stands in for one.
 
 mod admin;
 mod console;

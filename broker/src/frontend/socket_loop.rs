@@ -217,7 +217,7 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
             return Ok(());
         };
         let outbox = self.connection.outbox();
-        // The peer's heartbeats are not being read now. A full outbox is left to the check on its reading.
+        // The peer is not being read, so its silence means nothing. The output check finds a peer that does not read.
         if self.connection.is_paused() || (P::PEER_MUST_READ && self.protocol.is_full(outbox)) {
             liveness.input.received();
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use keelmq_client::{Listed, MessageId, Reason};
 use tokio::time::Instant;
 
-/// So many messages that have left the queue are remembered, in case they come back.
+/// The most messages that are remembered after they have left the queue, in case they come back.
 const MAX_DEPARTED: usize = 100_000;
 
 type Key = (u64, MessageId);
@@ -112,7 +112,7 @@ impl Attempts {
         is_last
     }
 
-    /// Of the messages that are on the queue.
+    /// The time of the earliest next attempt among the messages that are on the queue.
     pub fn next_due(&self) -> Option<Instant> {
         let present = self
             .messages

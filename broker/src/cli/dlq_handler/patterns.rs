@@ -11,7 +11,7 @@ pub struct Letter<'a> {
     pub intended: &'a Address,
     /// It is read only if a rule needs it.
     pub message: Option<&'a Received>,
-    /// This queue manager, which an address without one means.
+    /// This queue manager's name. It applies to any address that names no queue manager.
     pub qmgr: &'a str,
 }
 
@@ -60,9 +60,9 @@ impl<'a> Letter<'a> {
 
 #[derive(Clone, Copy)]
 enum Field {
-    /// None is blank.
+    /// Reads a text field. None is matched as an empty text.
     Text(for<'a> fn(&Letter<'a>) -> Option<&'a str>),
-    /// With the prefix of the names of its values.
+    /// Reads a numeric field. The string is the prefix of its named values, such as `MQRC_`.
     Number(&'static str, fn(&Letter) -> i64),
 }
 
@@ -142,7 +142,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// None if the keyword is no pattern's. The error is a sentence for the user.
+    /// None if the keyword does not name a pattern. The error is a sentence for the user.
     pub fn parse(keyword: &str, value: &str) -> Option<Result<Self, String>> {
         let index = keywords().position(|known| known == keyword)?;
         let test: Box<dyn Fn(&Letter) -> bool> = match FIELDS[index].1 {

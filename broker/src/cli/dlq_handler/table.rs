@@ -59,7 +59,7 @@ pub enum Name {
 }
 
 impl Action {
-    /// None leaves the message. An error counts as an attempt that failed.
+    /// None means that the message stays where it is. An error counts as an attempt that failed.
     pub fn for_letter(&self, letter: &Letter) -> Option<Result<Redrive, Refusal>> {
         let (queue, qmgr, keeps_header) = match self {
             Self::Ignore => return None,
@@ -259,7 +259,7 @@ impl<'a> Entry<'a> {
         Ok(Some(name.to_owned()))
     }
 
-    /// `ending` completes the words &DESTQ and &REPLYQ.
+    /// Reads FWDQ or FWDQM. For the latter, `ending` is the M of &DESTQM and &REPLYQM.
     fn forward_name(&self, keyword: &str, ending: &str) -> Result<Option<Name>, SyntaxError> {
         let is = |stem| {
             self.get(keyword)

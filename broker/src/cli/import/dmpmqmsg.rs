@@ -13,7 +13,8 @@ use super::reader::{Lines, Record, checked, id_from};
 /// A body, with the headers that IBM MQ keeps at its start.
 const MAX_DATA: usize = MAX_BODY as usize + 8 * MAX_DESCRIPTOR;
 
-/// An `A` or `N` line after a body's lines begins the next message. So does a field that comes again, after an empty body.
+/// Reads one message. An `A` or `N` line after a body's lines begins the next one. After an empty body, a field that
+/// comes again does so.
 pub fn next_record(lines: &mut Lines) -> anyhow::Result<Option<Record>> {
     let mut descriptor = Mqmd::default();
     let mut data = None;

@@ -15,7 +15,7 @@ use super::rfh2;
 const DEAD_LETTER_HEADER: usize = 172;
 const RFH2_HEADER: usize = 36;
 const REPORT_TYPE: i32 = 4;
-/// A header gives this for the character set that it has itself.
+/// This CCSID says that the data after a header has the same character set as the header.
 const INHERITED_CCSID: i32 = -2;
 const IS_LAST_IN_GROUP: i32 = 0x10;
 const IS_SEGMENT: i32 = 0x2 | 0x4;
@@ -28,7 +28,7 @@ pub struct Layout {
     pub format: String,
 }
 
-/// An id of zeroes is None.
+/// IBM's message descriptor. An id that is all zeroes is None here.
 #[derive(Default)]
 pub struct Mqmd {
     pub report: i32,
@@ -116,7 +116,7 @@ impl<'a> Header<'a> {
         })
     }
 
-    /// None beyond the end.
+    /// Reads the integer at an offset. None if it lies beyond the end.
     pub fn number(&self, at: usize) -> Option<i32> {
         let bytes = *self.bytes.get(at..)?.first_chunk()?;
         Some(if self.is_big_endian {

@@ -11,7 +11,7 @@ const WINDOW: usize = 1024;
 /// Nothing is stored after a message that was refused.
 pub struct Pipeline {
     producer: Producer,
-    /// Each with the words by which an error names it.
+    /// The puts that wait for their answers, each with the words by which an error names it.
     unanswered: VecDeque<(String, Receipt)>,
     pub stored: u64,
     /// How far an earlier import had come, if it made the broker skip a message.

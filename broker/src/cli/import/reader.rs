@@ -13,7 +13,7 @@ use crate::cli::put_json::{self, MAX_LINE};
 pub struct Record {
     /// The line on which it begins.
     pub line: u64,
-    /// Of what the file says about it, without line endings and comments.
+    /// The hash of its lines in the file, without line endings and comments.
     pub digest: [u8; 32],
     pub message: Received,
 }

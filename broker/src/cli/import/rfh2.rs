@@ -14,7 +14,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_FOLDER: usize = 2 * MAX_DESCRIPTOR;
 const MAX_FOLDERS: usize = 256;
 
-/// Each folder is a length and so many bytes.
+/// Each folder is a length, followed by that many bytes.
 pub fn read_folders(
     folders: &Header,
     ccsid: i32,

@@ -15,9 +15,9 @@ pub enum Destination {
 }
 
 impl Destination {
-    /// `is_topic` says that the client has marked the address as a topic's in another way.
+    /// `is_topic` says that a capability or an annotation marks the address as a topic, so it needs no prefix.
     pub fn parse(address: &str, is_topic: bool) -> Result<Self, Refusal> {
-        // IBM's classes put options there. In a topic they would silently make another topic.
+        // IBM's JMS classes put options after a `?`. In a topic string they would silently name another topic.
         if let Some((name, options)) = address.split_once('?')
             && options.contains('=')
         {

@@ -35,7 +35,7 @@ pub struct Settings {
     pub max_frame: u32,
     /// The longest body that one operation takes.
     pub piece_length: usize,
-    /// Two of its habits need other answers.
+    /// Qpid JMS gets its own handling of acknowledgements, drains and failed commits.
     pub is_qpid_jms: bool,
 }
 
@@ -351,7 +351,7 @@ impl Bridge {
         }
     }
 
-    /// For a message of this call that could not be read. The engine has taken it back.
+    /// Skips a message of call `number` that could not be read from the disk. The engine has taken it back.
     pub fn skip_message(&mut self, number: u64) {
         let context = &mut self.context;
         let has_begun = self.streaming.take().is_some();

@@ -19,7 +19,7 @@ pub struct Browser {
     /// Where the next page starts. None at the end of the queue.
     cursor: Option<u64>,
     awaits_page: bool,
-    /// A client that insists gets unsettled copies, whose outcomes mean nothing.
+    /// Whether the client asked for unsettled deliveries. Their outcomes are ignored, since they are only copies.
     is_unsettled: bool,
 }
 

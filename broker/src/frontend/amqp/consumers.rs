@@ -20,7 +20,7 @@ use super::inbound::integer;
 use super::source::{Request, describe_subscription};
 use crate::engine::{Cancel, Consume, Credit, DrainExtent, Flow, Operation, Reply, Settlement};
 
-/// A client's clock may be ahead of the broker's by so many milliseconds.
+/// A client's clock may be ahead of the broker's by this many milliseconds.
 const CLOCK_SKEW: i64 = 2000;
 
 /// What is kept of a delivery until the client decides on it.
@@ -200,7 +200,8 @@ impl Consumer {
         self.ask(context);
     }
 
-    /// Returns what the client holds, uncounted. It may have fetched a thousand messages and looked at none.
+    /// Puts back the messages that the client holds and counts no backout, because it may only have prefetched them.
+    /// Returns the name of the link's durable subscription, if it has one.
     pub fn end(self, context: &mut Context) -> Option<String> {
         context.calls.forget(self.number);
         context.calls.notify(Operation::Cancel(Cancel {
@@ -225,7 +226,7 @@ fn modified(outcome: &Modified, delivered: Delivered, now: i64) -> Settlement {
         let delay = integer(wait).map(|wait| Duration::from_millis(wait.max(0) as u64));
         Settlement::Retry { delay, error: None }
     } else if outcome.undeliverable_here == Some(true) && has_expired {
-        // JMS says this of each expired message that it finds in its buffer. The broker expires it in its turn.
+        // JMS gives this outcome to each expired message in its buffer. It goes back, and the broker then expires it.
         Settlement::Decline
     } else if outcome.undeliverable_here == Some(true) {
         Settlement::Reject {
@@ -308,7 +309,7 @@ pub fn settle(
     }
 }
 
-/// The state with which the broker settles a delivery in its turn.
+/// The state with which the broker confirms a client's outcome.
 fn confirmation(settlement: &Settlement, transaction: Option<&TransactionId>) -> DeliveryState {
     match (settlement, transaction) {
         (Settlement::Acknowledge { .. }, Some(txn_id)) => {

@@ -255,7 +255,7 @@ impl Producer {
         }
     }
 
-    /// None is a message that has expired already.
+    /// Reads the sections before the body, and makes the put. None means that the message has expired already.
     fn begin_put(
         &self,
         context: &mut Context,
@@ -463,7 +463,7 @@ impl Producer {
     }
 }
 
-/// For a message that the engine never sees, and so cannot hold against its transaction.
+/// Settles a message that the engine never sees. If it is refused, its transaction is marked as failed here.
 fn settle_at_once(
     context: &mut Context,
     id: LinkId,

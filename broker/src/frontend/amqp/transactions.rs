@@ -72,7 +72,7 @@ impl Transactions {
         }
     }
 
-    /// Notes the transaction of the message that is arriving on a link. None says that no such message is.
+    /// Notes the transaction of the message that is arriving on a link. None clears the note.
     pub fn set_arriving(&mut self, link: LinkId, id: Option<&TransactionId>) {
         match id.and_then(|id| unit_of(id).ok()) {
             Some(unit) => self.arriving.insert(link, unit),

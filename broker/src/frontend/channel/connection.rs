@@ -24,7 +24,7 @@ use crate::server::shared_engine::SharedEngine;
 /// More unsent frames than any window holds mean that the other end writes and does not read.
 const MAX_UNSENT_EVENTS: usize = 1 << 16;
 
-/// Gives each call that the engine wants made a task of its own.
+/// Starts a task for each connection that the engine wants made to another broker.
 pub async fn run_dials(engine: Arc<SharedEngine>, routes: Arc<Routes>, tasks: Acceptor) {
     loop {
         for (connection, dial) in Connection::next_dials(&engine).await {

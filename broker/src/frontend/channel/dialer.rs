@@ -12,7 +12,7 @@ use crate::server::limits::Limits;
 use crate::server::shared_engine::SharedEngine;
 use crate::server::tls::KeyStore;
 
-/// For each address of a CONNAME.
+/// The time that each address of a CONNAME gets to connect, TLS included.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A TCP stream, with or without TLS.

@@ -19,7 +19,7 @@ use crate::server::connection::Connection;
 use crate::server::port::Admitted;
 use crate::server::shared_engine::SharedEngine;
 
-/// For the whole rest of a route. Each further broker has a little less, so the nearest to a fault reports it.
+/// How long to wait for the rest of a route. Each further broker waits less, so the one nearest to a fault reports it.
 const PATIENCE: Duration = Duration::from_secs(20);
 const LESS_PER_HOP: Duration = Duration::from_millis(400);
 /// The most questions from other brokers that are followed at once.

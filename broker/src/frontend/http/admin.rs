@@ -31,7 +31,7 @@ const SWITCHES: [&str; 10] = [
     "short",
     "monitor",
 ];
-/// The flags that IBM MQ has. Each is written with or without "no" before it, and is then "yes".
+/// IBM MQ's flags. Its JSON has `"share": "yes"` for one that is on, and `"noshare": "yes"` for one that is off.
 const FLAGS: [&str; 3] = ["share", "trigger", "hardenbo"];
 /// Among the response parameters, this asks for all of keelmq's own keys.
 const OWN_KEYS: &str = "keelmq";

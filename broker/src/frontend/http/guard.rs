@@ -1,4 +1,4 @@
-//! What every request passes: the checks against other sites' pages, and its login.
+//! What every request but a probe passes: the checks against other sites' pages, and its login.
 
 use std::net::IpAddr;
 use std::sync::Arc;

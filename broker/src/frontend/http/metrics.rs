@@ -97,7 +97,7 @@ const TIMES_OF_CHANNELS: &[Histogram<ChannelStatus>] = &[
 /// The labels of one series, besides `qmgr`.
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
-/// A follower admits nobody, and gives the group's metrics to anybody. Without a leader, no other member could.
+/// A follower cannot log anyone in, so it gives the group's metrics to anybody. They are needed most without a leader.
 pub async fn scrape(
     site: SiteState,
     requester: Result<Requester, Failure>,

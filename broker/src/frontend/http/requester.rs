@@ -1,6 +1,6 @@
 //! The connection of one HTTP request to the engine. It makes one call at a time, and waits for the answer.
 //!
-//! Dropping it returns any message that it holds, uncounted. So a caller that hangs up takes nothing.
+//! Dropping it puts back any message that it holds, and counts no backout. So a caller that hangs up takes nothing.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -234,7 +234,7 @@ impl Requester {
     ) -> Result<(), Failure> {
         let mut left = limit;
         let mut cursor = Some(0);
-        // Pages grow, because a selector can leave every message of one out.
+        // Each page is larger than the last, because a selector may match nothing on a small one.
         let mut count = limit.min(MAX_BROWSE as usize) as u32;
         while left > 0
             && let Some(after) = cursor
@@ -276,7 +276,8 @@ impl Requester {
         }
     }
 
-    /// Shows `visit` the open queue's messages, oldest first and without reading any, until it returns false. Returns whether it saw all.
+    /// Shows `visit` the open queue's messages, oldest first and without reading any, until it returns false.
+    /// Returns whether it saw all.
     pub async fn list(&mut self, mut visit: impl FnMut(Listed) -> bool) -> Result<bool, Failure> {
         let mut cursor = Some(OLDEST_FIRST);
         while let Some(after) = cursor {

@@ -16,7 +16,7 @@ use crate::frontend::admin::commands::Commands;
 use crate::server::acceptor::{Acceptor, RemotePeer};
 use crate::server::port::SessionPort;
 
-/// For the head of a request, for each part of its body, and between requests.
+/// The longest wait for the head of a request, for each part of its body, and between requests.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// The most bytes of request bodies that are in memory at once.
 const MAX_BODIES: usize = 256 << 20;

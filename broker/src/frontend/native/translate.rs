@@ -60,7 +60,7 @@ impl Body {
 
 /// Returns the request's number, which is 0 for a part of a body, and what it asks for.
 ///
-/// Every part is taken for a put's. A caller that collects a long script must keep its parts back.
+/// Every part is treated as part of a put, so a caller must not pass in the parts of a long script.
 pub fn translate(piece: Piece<Request>) -> (u64, Translated) {
     match piece {
         Piece::Whole {

@@ -6,7 +6,7 @@ use crate::status::Severity::{Critical, Warning};
 use crate::status::humanize::time;
 use crate::status::{CertificateStatus, Finding, Status};
 
-/// A certificate is reported for so many seconds before it expires.
+/// A certificate is reported from this many seconds before it expires.
 const EXPIRY_NOTICE: f64 = 30.0 * 86_400.0;
 const THEN_REFRESH: &str = "Then run REFRESH SECURITY TYPE(SSL).";
 

@@ -198,7 +198,7 @@ fn of_clocks(group: &GroupStatus) -> Vec<Finding> {
 mod tests {
     use super::*;
 
-    /// The findings that a gives, once `change` has harmed a healthy group of a, b and c, which b leads.
+    /// The findings of member `a`, after `change` has harmed a healthy group of `a`, `b` and `c`, which `b` leads.
     fn advice(change: impl FnOnce(&mut GroupStatus)) -> String {
         let member = |(name, role): (&str, Role)| MemberStatus {
             name: name.to_owned(),

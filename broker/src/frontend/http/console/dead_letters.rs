@@ -11,7 +11,7 @@ use crate::engine::Bodies;
 use crate::frontend::http::failure::Failure;
 use crate::frontend::http::requester::{Browsed, Requester};
 
-/// One request looks at so many messages of a queue, and describes so many groups.
+/// The most messages that one request looks at, and the most groups that it describes.
 const MAX_SCANNED: usize = 2_000_000;
 const MAX_GROUPS: usize = 100;
 
@@ -107,7 +107,7 @@ pub async fn groups(
     Ok(Json(json!({ "groups": rows, "is_complete": is_complete })))
 }
 
-/// It is empty if the message has left meanwhile.
+/// Says why the message with this id failed. The text is empty if the message has left meanwhile.
 async fn cause_of(
     requester: &mut Requester,
     group: &Group,

@@ -1,6 +1,6 @@
 //! Lists and searches a queue's messages, and reads one whole.
 //!
-//! A search goes on from a cursor, for a moment in each request. So the page can show progress, and stop at any time.
+//! Each request searches briefly and returns a cursor, so the page can show progress and stop at any time.
 
 use std::time::{Duration, Instant};
 

@@ -32,7 +32,7 @@ pub async fn group(site: SiteState) -> Json<Option<GroupReport>> {
     Json(group.map(|group| GroupReport::of(group.member.status())))
 }
 
-/// The queues to list. Their findings come first, and then the deepest.
+/// The queues to list. Those with findings come first, and then the deepest.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Wanted {
@@ -90,7 +90,7 @@ fn cut(mut status: Status, wanted: &Wanted, mut engine: &SharedEngine) -> Value 
         .iter()
         .map(|finding| &*finding.subject)
         .collect();
-    // The queues come in the order of their names. Failed ones keep it, so that rows with buttons stay in place.
+    // The list of failed queues stays in the order of their names, so that its rows with buttons do not move.
     if !wanted.failed {
         queues.sort_by_cached_key(|queue| Reverse((troubled.contains(&*queue.name), queue.depth)));
     }

@@ -48,7 +48,7 @@ struct Plan {
 pub struct Plans(Mutex<VecDeque<(Instant, Plan)>>);
 
 impl Plans {
-    /// The user's own oldest plans make room for it, and others only if memory is short.
+    /// A user with too many plans loses the oldest. Other users' plans are dropped only beyond `MAX_WAITING`.
     fn add(&self, plan: Plan) {
         let mut plans = self.0.lock();
         let mut own = (0..plans.len()).filter(|index| plans[*index].1.user == plan.user);
@@ -191,7 +191,7 @@ impl Plan {
     }
 }
 
-/// It changes nothing. A trial with the first messages checks the user's rights and the destination.
+/// Makes a plan, and changes no queue. A dry run with the first messages checks the user's rights and the destination.
 pub async fn make(
     site: SiteState,
     Path(queue): Path<String>,
