@@ -39,7 +39,7 @@ pub struct Broker {
     socket: PathBuf,
     stop: CancellationToken,
     reload: Arc<Notify>,
-    /// The network thread owns them, so a broker that has stopped holds no file or lock.
+    /// The network thread owns the parts, so a broker that has stopped holds no file or lock.
     parts: Weak<Parts>,
     network: tokio::runtime::Handle,
     thread: Option<Thread>,
@@ -111,7 +111,7 @@ impl Broker {
         &self.socket
     }
 
-    /// Has it read its certificates and its users' groups again, as REFRESH SECURITY does.
+    /// Makes the broker read its certificates and its users' groups again, as REFRESH SECURITY does.
     pub fn reload(&self) {
         self.reload.notify_one();
     }
@@ -159,7 +159,7 @@ impl Broker {
         self.stop.clone()
     }
 
-    /// Answers what is in flight, syncs, and closes the log. The error is why it had stopped already.
+    /// Answers what is in flight, syncs, and closes the log. If the broker had already failed, it returns that error.
     pub fn stop(mut self) -> anyhow::Result<()> {
         self.stop_and_wait()
     }
@@ -240,7 +240,7 @@ impl Parts {
         Thread::spawn("roles", self.handle.stop_token().clone(), run).map(Some)
     }
 
-    /// Closes the log. The error is why the broker had stopped.
+    /// Closes the log. If the broker had already failed, it returns that error.
     fn close(&self, roles: Option<Thread>) -> anyhow::Result<()> {
         self.handle.stop_token().cancel();
         let served = roles.map_or_else(|| self.handle.close(), Thread::join);
@@ -281,7 +281,7 @@ impl Parts {
         Ok(())
     }
 
-    /// What an engine needs before it admits callers.
+    /// Runs the scripts, starts the listeners and checks the setup. The engine then admits callers.
     async fn prepare(
         &self,
         engine: &SharedEngine,

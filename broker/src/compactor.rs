@@ -43,7 +43,7 @@ struct Pass {
 
 pub struct Compactor {
     reader: Reader,
-    /// A group lends it for one term.
+    /// In a group, the leader's compactor borrows the manager for one term.
     manager: Box<dyn DerefMut<Target = SegmentManager> + Send>,
     pass: Option<Pass>,
     is_disk_full: bool,
@@ -123,7 +123,7 @@ impl Compactor {
                 if manager.inventory().last_spare >= plan.wanted_through {
                     return Ok(false);
                 }
-                // What slow readers have pinned is worth less than the reserve.
+                // On a full disk, the reserve may take a file that a slow reader has pinned.
                 is_full =
                     !manager.add_spare()? && !manager.recycle_next(plan.keep_through, true)?;
                 Ok(!is_full)
@@ -138,7 +138,7 @@ impl Compactor {
         Ok(has_more)
     }
 
-    /// Copies a few live records of the oldest segment. Returns whether it got on.
+    /// Copies a few live records of the oldest segment. Returns whether it made progress.
     fn compact(&mut self, host: &mut impl Host) -> bool {
         let (oldest, due, may_compact) = host.with_engine(|engine| {
             (
@@ -208,7 +208,7 @@ impl Compactor {
                 Entry::decode(fields).expect("it decoded when the pass began");
             let (body, is_damaged) = match read {
                 Ok(read) => (read.body, mark == Mark::Damaged),
-                // The summary has all that such a record says.
+                // The record has no body, so the summary holds all of it.
                 Err(_) if pinned.extent().body_length() == 0 => (Bytes::new(), false),
                 // Another member has the body whole. A damaged copy would replace it there too.
                 Err(_) if self.manager.is_replicated() => return false,

@@ -150,7 +150,7 @@ pub fn add_standing(object: &mut Value, standing: MessageStanding) {
     object["standing"] = format!("{standing:?}").to_ascii_lowercase().into();
 }
 
-/// Adds what the other fields do not bring back exactly: AMQP's own sections, and ids that only look like bytes.
+/// Adds what an import needs beyond the other fields: AMQP's own sections, and text ids that look like binary ones.
 pub fn add_remainder(object: &mut Value, message: &Received) {
     let reads_back = |id: &CorrelId| CorrelId::from(id.to_string()) == *id;
     if message.correl_id().is_some_and(|id| !reads_back(id)) {

@@ -67,7 +67,7 @@ pub fn read(
         .iter()
         .zip(reader.read(&pins))
         .map(|(record, mut read)| {
-            // A slow reader does not keep the disk's space, so it may have to follow a record that compaction moved.
+            // A file can be reused while a slow reader waits. The record is then read from where compaction moved it.
             while matches!(read, Err(Error::Recycled { .. })) {
                 let moved = host
                     .with_engine(|engine| engine.locate(record.subject))

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Names a stored message, a shared body or a deduplication entry. Every other id begins as one.
+/// Names a stored message, a shared body or a deduplication entry. The other id types are converted from it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(pub u64);
 

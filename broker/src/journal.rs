@@ -28,7 +28,8 @@ pub use crate::ids::Id;
 use crate::ids::{ChannelId, LinkId, ObjectId, QueueId, SessionKey, UnitId};
 use crate::objects::{Attributes, Kind, Object, Value};
 
-/// A message's rank on its queue: the lowest is delivered first.
+/// A message's place on its queue: a rank, which follows from its priority, and then a sequence.
+/// The lowest place is delivered first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueuePosition(pub u64);
 
@@ -55,7 +56,7 @@ impl QueuePosition {
         Self(1 << Self::SEQUENCE_BITS | sequence)
     }
 
-    /// Above 9 for a place in front.
+    /// A place from `in_front` gives a priority above 9.
     pub fn priority(self) -> u8 {
         15 - (self.0 >> Self::SEQUENCE_BITS) as u8
     }
@@ -101,7 +102,7 @@ pub enum Record {
     Chunk { body: Id, index: u32 },
     /// A get outside a unit of work, or expiry.
     Remove { message: Id },
-    /// A delivery came back, and counts. The message is at its old place.
+    /// A delivery came back, with new backout and retry counts. The message is at its old place.
     Requeue { message: Id, counts: Counts },
     /// A get inside a unit of work.
     Take { message: Id, unit: UnitId },
@@ -153,20 +154,20 @@ pub enum Record {
         first_sequence: u64,
         puts: u32,
     },
-    /// The records before it that are marked as in a group count from here.
+    /// Ends an atomic group. The records before it that are marked `InGroup` now take effect.
     EndGroup,
-    /// They never count: a crash cut their group short.
+    /// Discards the records of an atomic group that a crash cut short.
     AbandonGroup,
     /// Begins a session, or replaces all that is known of it.
     Session {
         session: SessionKey,
         state: SessionState,
     },
-    /// Its client said goodbye, or stayed away.
+    /// Ends a session, because its client said goodbye or stayed away for longer than SESSINT.
     EndSession { session: SessionKey },
     /// Uses up a deduplication id.
     Dedup { id: Id, entry: DedupEntry },
-    /// From here only a `Commit` or `Rollback` that somebody asks for ends the unit.
+    /// Prepares a unit of work. It then survives disconnects and restarts, until somebody commits it or rolls it back.
     Prepare { unit: UnitId, prepared: Prepared },
     /// The wall clock was stepped. Format 2 adds this record.
     Clock(ClockOffset),
@@ -226,7 +227,7 @@ pub struct ClockOffset {
     pub first_id: u64,
     /// The wall time just after the last step.
     pub wall: u64,
-    /// By how much starts have found the clock behind, less what has been corrected since.
+    /// The total by which the wall clock was found to be behind at restarts, less what has been corrected since.
     pub behind: u64,
 }
 
@@ -381,7 +382,7 @@ pub struct Envelope {
     pub extension: Extension,
 }
 
-/// How a message came to this broker, and so what its user's name is worth.
+/// How a message came to this broker, which decides how far its user's name can be trusted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
     Broker,

@@ -149,7 +149,7 @@ impl Attributes {
         attributes
     }
 
-    /// Those that a REPLACE keeps.
+    /// The defaults, with this object's values for the attributes that cannot be set. A REPLACE keeps those.
     fn fixed(&self, kind: Kind) -> Self {
         let mut kept = Self::defaults(kind);
         let is_fixed = |name: &str| {
@@ -165,7 +165,7 @@ impl Attributes {
         kept
     }
 
-    /// Those with this role that differ from their defaults.
+    /// The attributes with this role that differ from their defaults.
     pub fn changed(&self, kind: Kind, role: Role) -> impl Iterator<Item = &'static Attribute> {
         let candidates = kind
             .attributes()

@@ -100,7 +100,8 @@ impl Client {
             .with_state(|state| put.send(state, target, unit))
     }
 
-    /// Runs MQSC commands, and goes on after one that fails. Only an administrator may.
+    /// Runs MQSC commands, and goes on after one that fails. Only an administrator may, unless authority records give
+    /// the user the rights that each command needs.
     ///
     /// ```
     /// # #[tokio::main]

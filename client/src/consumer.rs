@@ -39,7 +39,7 @@ const DEFAULT_PREFETCH: u32 = 1024;
 #[derive(Debug)]
 pub struct Consumer {
     queue: Queue,
-    /// Of its feed.
+    /// The id of its feed.
     id: u64,
     /// When it yielded its last message, unless the application has asked for the next.
     busy_since: Option<Instant>,
@@ -77,7 +77,7 @@ impl Consumer {
         next
     }
 
-    /// The time between one message and the request for the next is taken for the handler's.
+    /// The time between one message and the request for the next counts as the handler's time.
     fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<Result<Delivery, Error>> {
         let now = Instant::now();
         let took = self.busy_since.take().map(|since| now - since);

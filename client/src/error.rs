@@ -14,7 +14,8 @@ pub enum Error {
     /// There is no connection, and the request had no effect.
     #[error("{0}")]
     Disconnected(Refusal),
-    /// The connection ended after the request was sent, and reconnecting could not tell more. It took effect whole, or not at all.
+    /// The connection ended after the request was sent, and reconnecting could not tell more. The request took effect
+    /// whole, or not at all.
     #[error("{}: The request may or may not have taken effect, because the connection ended first. {}", Reason::CALL_INTERRUPTED, .0.text)]
     OutcomeUnknown(Refusal),
     /// A request was stored, and no reply came in this time. It may still be carried out.

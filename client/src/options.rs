@@ -66,7 +66,8 @@ impl Options {
         self
     }
 
-    /// Each end gives the other up after two such intervals of silence. The broker grants 100 ms to 300 s.
+    /// The interval between heartbeats. Either end closes the connection after two intervals of silence. The broker
+    /// grants 100 ms to 300 s.
     ///
     /// A task on the caller's runtime sends the heartbeats, so do not block all of its threads for long.
     pub fn heartbeat(mut self, interval: Duration) -> Self {

@@ -163,7 +163,7 @@ impl Member {
 }
 
 /// A new leader probes for the end of this log with entries from far beyond it. Raft must reject those, so they may
-/// not wait for files that would never be made. `expected` is the index after the entries that this connection has sent.
+/// not wait for files that would never be made. `expected` is the index after the last entry on this connection.
 fn drop_entries_beyond_gap(
     joined: &Joined,
     append: &mut AppendEntriesRequest<Types>,

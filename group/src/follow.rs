@@ -142,7 +142,7 @@ impl Member {
         Some(term_of(&written.ok()?.ok()?.log_id))
     }
 
-    /// The error gives the replay back, if the term has passed meanwhile.
+    /// Begins this member's service as leader. If the term has passed meanwhile, the error gives the replay back.
     fn take_over<R>(
         &self,
         joined: &Joined,

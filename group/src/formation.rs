@@ -18,7 +18,7 @@ use crate::{Failure, Member, Settings};
 pub enum Step {
     Found,
     Join(GroupId),
-    /// It says what for.
+    /// The text says what the member waits for.
     Wait(String),
 }
 

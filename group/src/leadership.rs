@@ -24,11 +24,11 @@ use crate::raft::{Payload, Raft, instant_of, log_id};
 #[error("this member no longer leads its group")]
 pub struct Deposed;
 
-/// No other member can be elected before it ends.
+/// The leader's lease. No other member can be elected before it ends.
 struct Lease {
     raft: Raft,
     length: Duration,
-    /// It is read from Raft only once it has passed.
+    /// The last known end of the lease. Raft is asked for a newer one only once this has passed.
     known_end: Mutex<Instant>,
     lost: CancellationToken,
 }

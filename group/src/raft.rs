@@ -65,7 +65,7 @@ pub fn term_of(id: &LogId) -> u64 {
     id.leader_id.term
 }
 
-/// openraft's instants are tokio's, behind a type that does not give them up.
+/// Converts an openraft instant. It wraps a tokio instant, but gives no access to it.
 pub fn instant_of(instant: alias::SerdeInstantOf<Types>) -> tokio::time::Instant {
     tokio::time::Instant::now() - openraft::Instant::elapsed(&*instant)
 }

@@ -70,7 +70,7 @@ impl Member {
             let mut manager = Arc::clone(&store.manager).lock_owned().await;
             let open = store.durable.borrow().position.segment();
             let live = open.saturating_sub(store.retention.released_before());
-            // A frame that Raft is about to refuse can name any segment, so it counts for little.
+            // A frame that Raft is about to refuse can name any segment, so the wanted segment is capped.
             let needed = joined
                 .wanted_segment
                 .load(SeqCst)

@@ -118,7 +118,7 @@ impl Link {
         }
     }
 
-    /// The error is a [`Response::Refused`] too.
+    /// Sends a request, and waits for its answer. A [`Response::Refused`] becomes an error.
     pub async fn call(&mut self, request: &Request) -> io::Result<Response> {
         self.send(request).await?;
         match self.receive().await? {

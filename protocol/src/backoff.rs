@@ -21,7 +21,7 @@ impl Backoff {
         self.wait_drawn(earlier, &mut fastrand::Rng::new())
     }
 
-    /// The first wait, doubled once for each of `earlier` waits, for a caller that has no crowd to spread.
+    /// The first wait, doubled once for each of `earlier` waits, for a caller that does not need jitter.
     pub fn wait_without_jitter(self, earlier: u32) -> Duration {
         self.first
             .saturating_mul(2u32.saturating_pow(earlier))

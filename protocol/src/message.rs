@@ -363,7 +363,7 @@ impl Stamp {
     /// The expiry time of a dead letter or a parked message that has expired, and is kept for an operator.
     pub const EXPIRED: u64 = 0;
 
-    /// Of a persistent message of priority 0, to which nothing has happened.
+    /// The stamp of a new persistent message of priority 0.
     pub fn new(id: MessageId, put_time: u64) -> Self {
         Self {
             id,

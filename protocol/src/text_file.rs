@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-/// Reads a text file as UTF-8, without its byte order mark. A mark of UTF-16, which PowerShell writes, is followed.
+/// Reads a text file as UTF-8, without its byte order mark. UTF-16 with a mark, as PowerShell writes it, is converted.
 /// Other bytes pass unchanged, so that each reader decides where an invalid one matters.
 pub fn decode_text(file: impl Read) -> impl Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new()

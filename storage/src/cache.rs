@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::format::{BLOCK, align, aligned};
 use crate::{Extent, Position, SegmentSize};
 
-/// Each holds one frame of the largest size, so the cache holds up to 32 MiB.
+/// Each arena is as long as the largest frame, so the cache holds up to 32 MiB.
 const MAX_ARENAS: usize = 8;
 
 #[derive(Default)]

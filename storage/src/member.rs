@@ -157,7 +157,7 @@ impl MemberLog {
         self.control.state()
     }
 
-    /// It stays the same when the log is opened again.
+    /// The log's retention state. The same value is kept when the log is opened again.
     pub fn retention(&self) -> &Arc<Retention> {
         &self.retention
     }

@@ -19,7 +19,7 @@ use crate::shared::Files;
 use crate::summary::SummaryBuilder;
 use crate::{EncodedFrame, Error, Frame, Position, ballast};
 
-/// A summary beyond these is dropped, and the segment manager later builds it again from its segment.
+/// The most unwritten summaries that stay in memory. The segment manager builds any others again from their segments.
 const SUMMARIES_IN_MEMORY: usize = 4;
 
 /// Writes the frames of one [`crate::Tail`], in order.

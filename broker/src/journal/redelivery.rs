@@ -13,7 +13,7 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// Of a message that has not failed yet.
+    /// The counts of a message that has not failed yet.
     pub fn delayed_until(due: Option<u64>) -> Self {
         Self {
             backouts: 0,
@@ -58,10 +58,10 @@ pub struct DeadLetterHeader {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Backout {
-    /// Its counts when it came to its present queue, whose limits apply to what is added to them.
+    /// The message's counts when it came to its present queue. That queue's limits apply only to later failures.
     pub backouts: u16,
     pub retries: u32,
-    /// The queues that it was backed out of, to none of which the broker moves it again.
+    /// The queues on which the message has failed. The broker never moves it back to one of them.
     pub trail: Vec<QueueId>,
     /// The queue on which its key waits for it, and the sequence of its place there.
     pub held_turn: Option<(QueueId, u64)>,

@@ -157,7 +157,7 @@ pub struct Query {
     /// The attributes that select among channel rules or authority records.
     pub given: Attributes,
     pub matching: Match,
-    /// What was asked for, and only IBM MQ shows.
+    /// The requested keywords that IBM MQ shows and keelmq does not.
     pub unbuilt: Vec<String>,
 }
 

@@ -61,7 +61,7 @@ pub fn handles_of_connections(
     rows
 }
 
-/// Of the queues that the peer may display.
+/// Lists the handles on the matching queues that the peer may display.
 pub fn handles_of_queues(
     lender: &mut impl Lender,
     peer: &Peer,

@@ -60,7 +60,7 @@ fn objects(lender: &mut impl Lender, peer: &Peer, query: &Query) -> Result<Repor
             Ok::<_, Refusal>(())
         })?,
         Pattern::Prefix(stem) => {
-            // A supplied pattern never runs, so its status is only noise.
+            // A default object, which DEFINE copies from, never runs. Its status would only be noise.
             let is_noise = |object: &Object| {
                 query.view == View::Status && namespace != Namespace::Queue && object.is_pattern()
             };
@@ -87,7 +87,7 @@ fn objects(lender: &mut impl Lender, peer: &Peer, query: &Query) -> Result<Repor
     })
 }
 
-/// With runmqsc's id for it.
+/// Returns runmqsc's message id, and the heading that is printed above each row.
 fn heading(namespace: Namespace, view: View) -> (&'static str, String) {
     match (namespace, view) {
         (Namespace::QueueManager, View::Definition) => {
@@ -134,7 +134,7 @@ fn find_exactly<'a>(
     }
 }
 
-/// Each takes a hold of its own, since it may have MAXUMSGS messages to count.
+/// Each unit is read in its own hold of the lock, since it may have MAXUMSGS messages to count.
 fn prepared_units(lender: &mut impl Lender, pattern: &Pattern) -> NamedRows {
     let mut all = Vec::new();
     let mut after = String::new();
@@ -338,7 +338,7 @@ fn run_check(inspector: Inspector, query: &Query) -> Result<Report, Refusal> {
     };
     let caller = Caller {
         address: Some(address),
-        // The answer says so if it depends on this.
+        // A loopback caller is assumed to be a trusted user. The answer says so if the outcome depends on that.
         owner: if IpAddr::is_loopback(&address) {
             Owner::Trusted(String::new())
         } else {

@@ -1,6 +1,7 @@
 //! Writes a queue manager's definitions as the MQSC that makes them again on a new one.
 //!
-//! Only what differs from the tables' defaults is written. So the patterns that DEFINE copies from come last.
+//! Only what differs from the tables' defaults is written. The default objects, which DEFINE copies from, are therefore
+//! altered after the other objects are defined.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -120,7 +121,7 @@ pub fn dump(mut definitions: Vec<Arc<Object>>) -> String {
                 !object.policy.is_temporary && !object.name.starts_with("SYSTEM.MANAGED.")
             })
     };
-    // These would keep the subscriptions from being made.
+    // A topic's SUB and DURSUB could forbid its subscriptions, so they are set after those are defined.
     let comes_later = |object: &Object, name: &str| {
         object.kind == Kind::Topic && ["SUB", "DURSUB"].contains(&name)
     };

@@ -7,7 +7,7 @@ use super::{Command, Report, ServerCommand, Statement, access, display, dump, pa
 use crate::engine::{Engine, Lender, Level, Peer};
 use crate::objects::{Kind, Role, RuleChange, Value};
 
-/// The error is a command that only the server can carry out.
+/// Runs a command. `Err` hands back an authorised command that only the server can carry out.
 ///
 /// A command that changes something runs in one hold of the lock. One that only reads may take many.
 pub fn execute<'a>(

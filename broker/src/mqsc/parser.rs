@@ -193,7 +193,8 @@ fn unbuilt_form(subject: Subject, named: &Word, rest: &[Word]) -> Option<&'stati
     }
 }
 
-/// Such a keyword could narrow what a command does, so the command must not run without it.
+/// Whether this is an option of IBM MQ that keelmq lacks. Such an option could narrow what a command does, so the
+/// command must not run without it.
 fn is_unbuilt_option(verb: Verb, subject: Subject, keyword: &str) -> bool {
     let is_attribute = subject
         .attributes()

@@ -34,7 +34,7 @@ pub struct Report {
     pub notes: Vec<String>,
     /// What is not built, or not safe.
     pub warnings: Vec<String>,
-    /// The attributes that its one note names as having no effect.
+    /// The attributes that the command set and that have no effect. One of the notes names them too.
     pub without_effect: Vec<&'static str>,
     pub(super) rows: Vec<Row>,
 }

@@ -61,7 +61,7 @@ pub const CHLAUTH: &[Attribute] = &[
     Attribute::shown("CHLAUTH", Text(48), "The channels that it applies to."),
 ];
 
-/// The last four stand for several, or for none.
+/// The words that AUTHADD and AUTHRMV take. ALL, ALLADM and ALLMQI each stand for several rights.
 pub const RIGHTS: [&str; 26] = [
     "ALTUSR", "BROWSE", "CHG", "CLR", "CONNECT", "CRT", "CTRL", "CTRLX", "DLT", "DSP", "GET",
     "INQ", "PASSALL", "PASSID", "PUB", "PUT", "RESUME", "SET", "SETALL", "SETID", "SUB", "SYSTEM",

@@ -199,7 +199,7 @@ pub enum Role {
     NoEffect,
     /// It is stored and shown. Anything but its default asks for what is not built, and draws a warning.
     Unbuilt,
-    /// The same, and its object then refuses to work.
+    /// As `Unbuilt`, but an object with such a value also refuses to work.
     Blocking,
     /// The broker sets it when it makes the object.
     Fixed,

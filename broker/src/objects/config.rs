@@ -69,14 +69,14 @@ impl Config {
     }
 }
 
-/// The settings that objects of many types have. A type that lacks one forbids nothing by it.
+/// The settings that objects of many types have. A type without PUT or GET counts as allowing it.
 #[derive(Debug, Clone, Copy)]
 pub struct Policy {
     pub allows_put: bool,
     pub allows_get: bool,
     pub default_priority: u8,
     pub default_persistent: bool,
-    /// Of a queue. A topic inherits its own.
+    /// A queue's CAPEXPRY. A topic's can be inherited, and is in `TopicConfig`.
     pub expiry_cap: Option<Duration>,
     /// A temporary queue, or a subscription that is not durable. Such an object is never logged.
     pub is_temporary: bool,

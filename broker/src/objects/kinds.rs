@@ -30,7 +30,8 @@ pub enum Namespace {
 }
 
 impl Namespace {
-    /// Its noun, its OBJTYPE if rights can be given on it, and runmqsc's ids for created, changed, deleted and displayed.
+    /// Its noun, its OBJTYPE if rights can be given on it, and runmqsc's message ids for created, changed, deleted
+    /// and displayed.
     fn row(self) -> (&'static str, Option<&'static str>, [&'static str; 4]) {
         const CHANNEL: [&str; 4] = ["AMQ8014I", "AMQ8016I", "AMQ8015I", "AMQ8414I"];
         match self {

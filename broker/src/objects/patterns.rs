@@ -13,7 +13,7 @@ pub enum AddressPattern {
 }
 
 impl AddressPattern {
-    /// Reads `*`, `10.1.*`, `10.1.2.5-9`, `fd00::1-ff` or `localhost`. Where parts are missing, a `*` fills in for them.
+    /// Reads `*`, `10.1.*`, `10.1.2.5-9`, `fd00::1-ff` or `localhost`. A `*` also stands for the missing parts.
     pub fn parse(text: &str) -> Option<Self> {
         let (separator, count, radix, most) = match text {
             "" | "*" => return Some(Self::Parts(Vec::new())),

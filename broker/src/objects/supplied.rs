@@ -21,7 +21,7 @@ pub const EVENT_QUEUES: [&str; 3] = [
     "SYSTEM.ADMIN.QMGR.EVENT",
 ];
 
-/// Each with what differs from its table's defaults.
+/// Each row has a type, a name, and the settings that differ from that type's defaults.
 #[rustfmt::skip]
 const SUPPLIED: &[(Kind, &str, &str)] = &[
     (Kind::LocalQueue, "SYSTEM.DEAD.LETTER.QUEUE", "MAXMSGL=100MB"),
@@ -89,7 +89,7 @@ pub fn settings(kind: Kind, settings: &str) -> Attributes {
     attributes
 }
 
-/// The queue manager comes first, and then the pattern of each type.
+/// Lists the supplied objects. The queue manager comes first, and then each type's default object.
 pub fn supplied(qmgr: &str) -> impl Iterator<Item = (Kind, &str, Attributes)> {
     let patterns = Kind::ALL.into_iter().filter_map(|kind| {
         Some((

@@ -202,7 +202,7 @@ const fn percentile(
     metric(name, Metric::Percentile(segment, rank), help)
 }
 
-/// Of a local queue, and of all together.
+/// The metrics of a local queue. The queue manager has the same ones, for all its queues together.
 #[rustfmt::skip]
 pub const METRICS: &[Attribute] = &[
     metric("CURDEPTH", Metric::Depth, "The messages, with those that are held or uncommitted."),

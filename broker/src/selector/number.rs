@@ -68,7 +68,7 @@ impl Number {
         }
     }
 
-    /// None if either is not a number.
+    /// None if either is NaN.
     pub fn compare(self, other: Self) -> Option<Ordering> {
         match self.promote(other) {
             Promoted::Int(left, right) => left.partial_cmp(&right),

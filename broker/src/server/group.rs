@@ -23,7 +23,7 @@ pub struct Group {
     pub member: Arc<Member>,
     /// The runtime of the member's tasks. It runs until [`Self::close`].
     pub runtime: Handle,
-    /// As the replica last had them.
+    /// The last known settings, for the time in which this member runs no engine.
     pub port_settings: Arc<Mutex<PortSettings>>,
     /// Cancelled if the member cannot go on.
     pub failed: CancellationToken,
@@ -174,7 +174,8 @@ pub fn refusal_for(status: &GroupStatus) -> Refusal {
     }
 }
 
-/// A host's own name often resolves to loopback there, or not at all before it is ready. So only an address is bound.
+/// Listens for the other members. On the host itself, its name often resolves to loopback, or not at all before it is
+/// ready. So a member that is listed by a name other than `localhost` listens on every address.
 fn bind(group: &GroupConfig, own: &MemberAddress) -> anyhow::Result<std::net::TcpListener> {
     let candidates = match (&group.listen, own.host.parse::<IpAddr>()) {
         (Some(address), _) => vec![address.clone()],

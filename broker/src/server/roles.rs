@@ -23,7 +23,7 @@ pub struct Term {
     pub runtime: tokio::runtime::Handle,
 }
 
-/// A replica that keeps the member's port informed.
+/// A replica that also keeps the member's copy of the port settings up to date.
 struct Follower {
     replica: Replica,
     port_settings: Arc<Mutex<PortSettings>>,

@@ -79,7 +79,7 @@ fn names_in(folder: &Path) -> Vec<String> {
 
 /// Refuses a folder that a broker has used, and whose log is gone.
 fn check_not_vanished(data: &Path) -> anyhow::Result<()> {
-    // A start that was cut short leaves these signs only after it has made the manifest, so they are read first.
+    // A broker makes these signs only after the manifest. They are read first, so a sign without a manifest means loss.
     let mut signs = names_in(data);
     let log = data.join(LOG);
     signs.retain(|name| {

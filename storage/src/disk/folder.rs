@@ -41,7 +41,7 @@ fn is_no_cow(file: &fs::File) -> bool {
 }
 
 impl Folder {
-    /// Makes the directory if its parent lacks it, and locks it.
+    /// Makes the directory and any missing parents, and locks it.
     pub fn lock(path: &Path) -> Result<Self, Error> {
         fs::DirBuilder::new()
             .recursive(true)

@@ -1,4 +1,4 @@
-//! CAPEXPRY, which IBM MQ first had inside CUSTOM. That form comes first.
+//! Reads CAPEXPRY. IBM MQ also accepts it inside CUSTOM, and that form takes precedence over the attribute.
 
 use std::time::Duration;
 

@@ -75,7 +75,7 @@ impl TopicConfig {
 
 #[derive(Debug)]
 pub struct SubscriptionConfig {
-    /// The whole filter. The broker sets it from the next two when it makes the subscription.
+    /// The whole filter. The broker builds it from `topic_object` and `topic_string` when it makes the subscription.
     pub filter: String,
     pub topic_object: Option<String>,
     pub topic_string: String,
