@@ -284,7 +284,7 @@ impl Engine {
         has_reviewed
     }
 
-    /// Does all whose time has come, within the budget of one hold.
+    /// Does the work that is due, within the budget of one hold.
     pub fn tick(&mut self) {
         // Each kind of work has a share of its own, so that none starves the others.
         self.store.remove_cleared(WORK_PER_HOLD / 2);
@@ -318,7 +318,7 @@ impl Engine {
         self.settle();
     }
 
-    /// False means that it has to be tried again.
+    /// Returns false if the timer's work could not be done now, and must be tried again.
     fn run_timer(&mut self, timer: Timer) -> bool {
         let store = &mut self.store;
         match timer {
@@ -363,7 +363,7 @@ impl Engine {
         } else {
             store.next_steady_deadline()
         };
-        // The hold in which the compactor makes room asks again.
+        // Writes that lack room need no tick. This is asked again after the hold in which the compactor makes room.
         next_timer
             .into_iter()
             .chain(next_write.filter(|_| !store.must_wait()))

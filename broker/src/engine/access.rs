@@ -32,7 +32,7 @@ const ANONYMOUS: &str = "anonymous";
 const ADMINISTRATORS: &str = "mqm";
 /// `*MQADMIN` in a rule does not stand for the members of this group who log in with their password.
 const REMOTE_ADMINISTRATORS: &str = "mqmremote";
-/// The operating system's groups are remembered for so many users, and then looked up afresh.
+/// The most users whose operating system groups are remembered. At this limit, all are forgotten.
 const MAX_KNOWN_USERS: usize = 100_000;
 /// The time between logged refusals, after a burst.
 const REFUSAL_INTERVAL: Duration = Duration::from_millis(20);
@@ -115,7 +115,8 @@ impl Access {
         self.makers.remove(&object);
     }
 
-    /// Returns whether they have changed. The driver looks them up, since the user database may be on the network.
+    /// Stores a user's operating system groups, and returns whether they have changed.
+    /// The driver looks them up, since the user database may be on the network.
     pub fn set_os_groups(&mut self, user: &str, groups: Vec<String>) -> bool {
         if self.os_groups.len() >= MAX_KNOWN_USERS {
             self.os_groups.clear();
@@ -156,7 +157,7 @@ impl Access {
                 .any(|group| group == ADMINISTRATORS)
     }
 
-    /// Who the other end is, of a channel that this end calls.
+    /// The identity of the other end of a channel, when this end makes the call.
     pub fn peer_of_called(&self, catalog: &Catalog, channel: ChannelDef) -> Peer {
         Peer {
             is_unnamed_channel: channel.user.is_empty(),

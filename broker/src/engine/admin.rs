@@ -52,7 +52,8 @@ impl Engine {
         Inspector::new(self)
     }
 
-    /// What it is not given comes from `like`, or else from the supplied default object. Returns notes.
+    /// Defines an object, and returns notes for the administrator.
+    /// Attributes that are not given come from `like`, or else from the supplied default object.
     pub fn define(
         &mut self,
         definition: &Definition,
@@ -75,7 +76,7 @@ impl Engine {
         }
         let pattern = match like {
             Some(like) => Some(catalog.find_as(*kind, like)?),
-            // The base topic has no parent to leave anything to.
+            // The base topic has no parent to inherit from, so it keeps the values that are not given.
             None if name == BASE_TOPIC => old,
             None => kind
                 .default_object()
@@ -112,7 +113,7 @@ impl Engine {
         Ok(notes)
     }
 
-    /// Returns notes.
+    /// Returns notes for the administrator.
     pub fn alter(&mut self, definition: &Definition) -> Result<Vec<String>, Refusal> {
         let old = self
             .store
@@ -322,7 +323,7 @@ impl Engine {
         clients::resolve_for_operator(&mut self.store, xid, resolution)
     }
 
-    /// Its client does not come back by itself.
+    /// Ends a connection for STOP CONN. Its client does not reconnect by itself.
     pub fn stop_connection(&mut self, name: &str) -> Result<(), Refusal> {
         let Some(id) = u64::from_str_radix(name, 16)
             .ok()
@@ -368,7 +369,7 @@ impl Engine {
         security::set_rule(&mut self.store, change)
     }
 
-    /// Returns notes.
+    /// Returns notes for the administrator.
     pub fn set_authority(&mut self, given: &Attributes) -> Result<Vec<String>, Refusal> {
         let note = security::set_authority(&mut self.store, given)?;
         self.review_rights_after(Kind::Authority);

@@ -103,7 +103,7 @@ pub enum Operation {
         consumer: u64,
         extent: DrainExtent,
     },
-    /// Handlers have taken these offers, each so long ago.
+    /// The offers that handlers have taken, each with the time since it was taken.
     NoteTaken(Vec<(u64, Duration)>),
     Cancel(Cancel),
     Settle {
@@ -483,7 +483,8 @@ impl Event {
     }
 }
 
-/// What the two ends of a channel tell each other, besides messages. `docs/internals/channel-protocol.md` gives the order.
+/// What the two ends of a channel tell each other, besides messages.
+/// `docs/internals/channel-protocol.md` gives the order.
 #[derive(Debug, Clone)]
 pub enum Signal {
     /// The caller's first signal. An incoming one goes to `Engine::answer_call`.

@@ -35,9 +35,10 @@ use super::store::{Durable, Store};
 use super::timers::Timer;
 use crate::ids::{ChannelId, Id, LinkId, QueueId};
 
-/// From the dialling to the settled handshake.
+/// The longest time from dialling to the end of the handshake.
 const HANDSHAKE: Duration = Duration::from_secs(20);
-/// For the first answer, if CONNAME has other addresses to try. A host whose broker hangs still accepts connections.
+/// The longest wait for the first answer, if CONNAME has other addresses to try.
+/// It is short, because a host whose broker hangs still accepts connections.
 const FIRST_ANSWER: Duration = Duration::from_secs(4);
 
 /// What may have work to do.

@@ -40,7 +40,7 @@ pub fn next(store: &mut Store) -> Option<Outgoing> {
     ))
 }
 
-/// None means that it could not be read, or is gone.
+/// Removes a held command from its queue. None means that it could not be read, or is gone.
 pub fn take(store: &mut Store, message: Id, is_readable: bool) -> Option<TakenCommand> {
     let slot = store.messages().find(message)?;
     if !is_readable {

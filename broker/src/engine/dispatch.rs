@@ -45,7 +45,7 @@ pub struct Dispatcher {
     returns: VecDeque<Return>,
     /// Deferred queues are served in a circle, from the one after this.
     last_deferred: Option<QueueId>,
-    /// It gives each waiting reader its turn.
+    /// The last ticket that was given out. Waiting readers are served in the order of their tickets.
     last_ticket: u64,
 }
 
@@ -64,7 +64,7 @@ struct Recipient {
     deferred_get: Option<u64>,
     /// Whether the connection is paused until that get has ended.
     is_paused: bool,
-    /// Consumers that have ended with a unit of work open. What they held besides had no handler.
+    /// Consumers that have ended with a unit of work open. No handler had the other messages that they held.
     ended_in_unit: BTreeSet<u64>,
     /// Deliveries whose leases ran out.
     lapsed: BTreeSet<u64>,

@@ -77,12 +77,12 @@ pub enum News {
         /// The time since it was taken.
         ago: Duration,
     },
-    /// A consumer took so long over one message.
+    /// The time that a consumer took over one message.
     Handled {
         queue: QueueId,
         took: Duration,
     },
-    /// A channel's batch was confirmed after so long.
+    /// The time from the end of a channel's batch to its confirmation.
     Transited(Duration),
     QueueFull(QueueId),
     DeadLettered {

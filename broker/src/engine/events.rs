@@ -1,6 +1,6 @@
 //! Events for operators: a JSON message on an event queue, and a line in the log.
 //!
-//! Invariant: an event causes none. Event queues raise no depth events, and an event that its queue
+//! Invariant: an event causes no other event. Event queues raise no depth events, and an event that its queue
 //! refuses is never dead-lettered.
 
 use std::time::Duration;
@@ -66,7 +66,7 @@ impl EventKind {
 
 #[derive(Debug, Default)]
 pub struct Events {
-    /// With their queues. They are stored later, so that no event lands in the middle of what caused it.
+    /// The events that wait to be stored, each with its queue. They wait so that none lands in the middle of its cause.
     raised: Vec<(&'static str, Value)>,
     limiters: [LineLimiter; EventKind::DiskLow as usize + 1],
     disk_is_low: bool,

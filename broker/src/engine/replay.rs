@@ -18,7 +18,7 @@ use crate::objects::{Kind, Object, RuleAction, RuleChange, SUPPLIED_RULES, setti
 pub struct Promotion<'a> {
     /// For a log that has no queue manager yet.
     pub new_qmgr_name: &'a str,
-    /// The log's.
+    /// The identity of the log.
     pub identity: [u8; 16],
     /// Random, and new at each start: the ids of batches come from it.
     pub seed: u64,
@@ -36,7 +36,7 @@ pub struct Replica {
     applied: Applied,
 }
 
-/// What the whole groups so far have made.
+/// The result of all complete atomic groups so far.
 #[derive(Default)]
 struct Applied {
     state: State,

@@ -44,7 +44,7 @@ use crate::objects::{ChannelDef, Object, QmgrDef, QueueDef};
 
 /// The messages that one hold of the lock may add, change or remove. That takes a few milliseconds.
 pub const WORK_PER_HOLD: usize = 2048;
-/// A change that adds at most so many bytes to a definition is allowed on a full disk.
+/// A change that adds at most this many bytes to a definition is allowed on a full disk.
 const SMALL_CHANGE: u64 = 256;
 
 /// What the store knows of its log besides the records.
@@ -314,7 +314,7 @@ impl Store {
             .is_some_and(|(time, _)| *time <= self.steady_time())
     }
 
-    /// The queued message that has expired first. None also comes in place of one whose queue was cleared.
+    /// The queued message that expired first. It is None if that message's queue was cleared, even if others are due.
     pub fn next_expired(&mut self) -> Option<Slot> {
         let &(time, message) = self
             .state

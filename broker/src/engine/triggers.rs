@@ -23,17 +23,17 @@ use crate::objects::{Namespace, QueueDef, TriggerType};
 
 /// How soon a queue looks again at what kept it from triggering.
 const RECHECK: Duration = Duration::from_secs(1);
-/// While workers take nothing, the hold-off doubles up to so many times its setting.
+/// While workers take nothing, the hold-off doubles up to this many times its setting.
 const LONGEST_HOLD_OFF: u32 = 64;
-/// One review writes at most so many, and a monitor may declare so many for one queue.
+/// The most trigger messages that one review writes, and the most workers that monitors may declare for one queue.
 const MAX_AT_ONCE: u64 = 1000;
-/// A definition has so many stalled queues looked at again at once. Their timers see to the rest.
+/// After a definition, this many stalled queues are reviewed at once. The others are reviewed by their timers.
 const REVIEWED_AFTER_DEFINITION: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Triggers {
     queues: BTreeMap<QueueId, Triggering>,
-    /// Queues that a definition may set going.
+    /// Queues that cannot trigger now, and that a new definition may fix.
     stalled: BTreeSet<QueueId>,
 }
 

@@ -151,7 +151,7 @@ struct Admission<'a> {
     rule: Option<Rule<'a>>,
     /// The rules that would have refused the caller, but for WARN(YES).
     warnings: Vec<Rule<'a>>,
-    /// Whether the caller has no credentials, so that its owner decided.
+    /// Whether the caller has no credentials, so that the decision rests on who runs its program.
     rests_on_owner: bool,
 }
 

@@ -49,7 +49,8 @@ pub fn all(catalog: &Catalog) -> impl Iterator<Item = Rule<'_>> {
         })
 }
 
-/// The supplied bar on SYSTEM.* spares the channels of clients that name none.
+/// The rules whose profile matches a channel. The supplied rule that blocks SYSTEM.* does not apply to the
+/// default channels, which clients get when they name none.
 fn for_channel<'a>(catalog: &'a Catalog, channel: &str) -> impl Iterator<Item = Rule<'a>> {
     let is_default_channel = [DEFAULT_CLIENT_CHANNEL, HTTP_CHANNEL].contains(&channel);
     all(catalog).filter(move |rule| {

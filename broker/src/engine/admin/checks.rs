@@ -129,7 +129,8 @@ pub fn changes_route(old: &Object, new: &Object) -> bool {
     }
 }
 
-/// A restart brings back the longer windows, so giving the same value again shortens them too.
+/// True whenever DEDUPINT is given, even with its present value. A restart brings back the longer windows of
+/// remembered ids, and setting the same value again must shorten them.
 pub fn may_shorten_dedup_window(given: &Attributes) -> bool {
     given.get("DEDUPINT").is_some()
 }

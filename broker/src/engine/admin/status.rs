@@ -28,7 +28,7 @@ pub fn collect_status(lender: &mut impl Lender, peer: &Peer) -> Result<Status, R
     })?;
     let mut status = lender.inspect(|inspector| inspector.qmgr_status());
 
-    // The channel into this broker that carries the least, with its limit.
+    // The inbound channel with the lowest MAXMSGL, and that limit.
     let mut narrowest: Option<(u64, ChannelId)> = None;
     lender.for_each_object(
         Namespace::Channel,
@@ -233,7 +233,8 @@ impl Inspector<'_> {
             })
     }
 
-    /// `entrance` is the narrowest channel into this broker. It matters only to a queue that was made wide.
+    /// The lowest MAXMSGL on the way to or from a queue, if it is below the queue's own.
+    /// `entrance` is the inbound channel with the lowest MAXMSGL. It counts only if the queue's is above the default.
     fn narrower_than(self, queue: QueueDef, entrance: Option<ChannelDef>) -> Option<LengthLimit> {
         let catalog = self.catalog();
         let queue_limit = queue.max_length;

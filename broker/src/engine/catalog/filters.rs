@@ -75,7 +75,8 @@ impl Filters {
         }
     }
 
-    /// Oldest first. All ways through the tree advance together, so no filter makes it backtrack.
+    /// The subscriptions that match a topic, oldest first.
+    /// All paths through the tree advance together, so no filter makes the search backtrack.
     pub fn matching(&self, topic: &str) -> Vec<ObjectId> {
         let mut reached = self.with_skipped_levels(vec![ROOT]);
         for level in topic.split('/') {

@@ -18,8 +18,8 @@ use crate::ids::{ChannelId, LinkId};
 use crate::journal::DesiredState;
 use crate::objects::{ChannelDef, Kind};
 
-/// The tries start afresh after a connection that delivered, or lasted so long. Two senders of one name,
-/// which fence each other, thus back off.
+/// The retry counts start again after a connection that delivered a message, or lasted this long.
+/// So two senders of one name, which keep ending each other's connections, back off.
 const STEADY: Duration = Duration::from_secs(2);
 
 /// A call for the driver to make. Its events wait in that connection's mailbox.
@@ -27,7 +27,7 @@ const STEADY: Duration = Duration::from_secs(2);
 pub struct Dial {
     pub connection: ConnectionId,
     pub partner: Partner,
-    /// Whose groups to look up first.
+    /// The channel's user, whose groups the driver looks up before it calls.
     pub user: String,
 }
 

@@ -234,13 +234,14 @@ impl Channels {
         Ok(())
     }
 
-    /// It comes before a channel is reset, deleted, or given another transmission queue.
+    /// Ends a channel's handshakes, and refuses if it runs or has messages in doubt.
+    /// Call this before a channel is reset, deleted, or given another transmission queue.
     pub fn make_idle(&mut self, store: &mut Store, channel: ChannelId) -> Result<(), Refusal> {
         check_nothing_in_doubt(store, channel)?;
         self.end_handshakes(store, channel)
     }
 
-    /// It comes before the channel's definition is deleted.
+    /// Call this before the channel's definition is deleted.
     pub fn forget(&mut self, store: &mut Store, channel: ChannelId) {
         for link in store.state().links.of(channel) {
             self.runs.remove(&link);
@@ -268,7 +269,7 @@ impl Channels {
         }
     }
 
-    /// Has the channels that a new or changed definition concerns look at it again.
+    /// Marks as due the channels that a new or changed definition affects.
     pub fn note_definition(&mut self, store: &mut Store, changed: ObjectId) {
         let object = store.catalog().shared(changed);
         if let Some(channel) = object.as_channel() {

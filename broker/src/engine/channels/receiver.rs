@@ -367,7 +367,7 @@ impl Receiver {
         self.is_discarding = true;
     }
 
-    /// Tries the message that it halted at, without its body, and tells the sender once that would pass.
+    /// Checks again whether the message that it halted at can be placed, and tells the sender once it can.
     pub fn advance(&mut self, end: &mut End, access: &mut Access) {
         let Some(arrival) = self.halted_at.take() else {
             return;

@@ -16,7 +16,7 @@ use crate::ids::{ChannelId, QueueId};
 use crate::journal::DesiredState;
 use crate::objects::{ChannelDef, Config, Kind, Namespace, Object, Rights};
 
-/// So many client channels are listed at the end of a route.
+/// The most client channels that are listed at the end of a route.
 const MAX_CLIENT_CHANNELS: usize = 32;
 
 #[derive(Debug)]

@@ -14,7 +14,7 @@ use crate::objects::ChannelConfig;
 use crate::token_bucket::{Rate, TokenBucket};
 
 const FIRST_WAIT: Duration = Duration::from_millis(20);
-/// Even a timer of 0 waits so long, so that a dead partner is not called in a tight loop.
+/// A retry timer of 0 still waits this long, so that a dead partner is not called in a tight loop.
 const SHORTEST_TIMER: Duration = Duration::from_millis(100);
 const REPEATED_ERROR_RATE: Rate = Rate {
     interval: Duration::from_secs(60),

@@ -28,7 +28,8 @@ const WINDOW_BATCHES: usize = 1024;
 const MESSAGE_OVERHEAD: u64 = 1024;
 /// After a halt the window starts this small and doubles, since the target may soon be full again.
 const SMALLEST_WINDOW: u64 = 64 << 10;
-/// A sender passes over so many messages in one go, and none while so much waits for the disk.
+/// A sender passes over at most this many undeliverable messages at once, and none while more than
+/// `PASSED_OVER_BYTES` wait for the disk.
 const PASSED_OVER_AT_ONCE: u32 = 256;
 const PASSED_OVER_BYTES: usize = 128 << 10;
 /// How long STOP waits for what is in flight.

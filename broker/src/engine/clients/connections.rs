@@ -163,7 +163,7 @@ impl Clients {
         services.dispatcher.disconnect(id);
     }
 
-    /// Takes all from a connection at once, before its task knows of that.
+    /// Takes away all that a connection holds and tells its task to close it. Every later call is refused.
     pub fn fence(
         &mut self,
         services: &mut Services,

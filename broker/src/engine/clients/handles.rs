@@ -17,7 +17,7 @@ use crate::objects::{Config, Kind, Namespace, Object, Rights};
 const DEFAULT_DYNAMIC_NAME: &str = "AMQ.*";
 /// The hexadecimal digits that replace the `*` of a dynamic name.
 const UNIQUE_ENDING: usize = 16;
-/// A connection keeps the refusals of so many handles beyond MAXHANDS.
+/// The most refused opens that a connection remembers beyond MAXHANDS.
 const MAX_KEPT_REFUSALS: u64 = 1024;
 
 fn not_open(handle: u32) -> Refusal {

@@ -32,7 +32,7 @@ impl Operation {
         )
     }
 
-    /// Whether a session remembers that it took effect. So it does for a put, which has its own check.
+    /// Whether a session remembers that it took effect. A put is remembered too, but has its own check.
     fn takes_effect_once(&self) -> bool {
         match self {
             Self::Settle { settlement, .. } => {
@@ -198,7 +198,7 @@ impl Clients {
             number,
         } = call;
         if operation.names_message_id() {
-            // It is whole already if the driver has asked `is_ready_for`.
+            // The index is complete already if the driver has asked `is_ready_for`.
             services.store.build_message_id_index(usize::MAX);
         }
         let (connection, usage) = self.connection_and_usage(id);
@@ -540,7 +540,7 @@ impl Clients {
                 dispatcher.note_got_in_unit(store, reader.expect("the delivery was held"), slot);
                 Ok(())
             });
-            // The reply promises nothing: the commit's does.
+            // Inside a unit of work only the commit's reply promises durability, so this one need not wait.
             return taken
                 .map(Durable::at_once)
                 .inspect_err(|why| connection.units.note_refusal(store, unit, why));

@@ -215,7 +215,7 @@ impl Connection {
         }))
     }
 
-    /// Returns the file's last stored place, if the message is not beyond it.
+    /// Checks an imported message. If it was imported before, this returns the mark of how far its file has come.
     fn check_import(
         &self,
         store: &mut Store,
@@ -407,7 +407,7 @@ impl Connection {
             );
         };
         let stored = if put.unit.is_some() {
-            // Inside a unit of work the reply promises nothing: the commit's does.
+            // Inside a unit of work only the commit's reply promises durability, so this one need not wait.
             effect(store);
             Durable::at_once(())
         } else if persistent {

@@ -91,7 +91,8 @@ impl OpenUnits {
         }
     }
 
-    /// Keeps the cause for the commit's refusal. With no room for the unit, the commit's count shows the gap.
+    /// Remembers why an operation of the unit was refused, so that the commit's refusal can name the cause.
+    /// If no further unit can be opened, the commit still fails, because its count of operations does not match.
     pub fn note_refusal(&mut self, store: &mut Store, number: u64, why: &Refusal) {
         if self.0.contains_key(&number) || self.0.len() < MAX_UNITS {
             self.open(store, number)
@@ -145,7 +146,8 @@ impl OpenUnits {
             .and_after(store.catalog().changed_at()))
     }
 
-    /// Takes the unit from its connection, or rolls it back unless all its operations were accepted. None is an empty one.
+    /// Takes the unit from its connection if all its operations were accepted, and otherwise rolls it back.
+    /// None means that the unit is empty.
     pub fn take_whole(
         &mut self,
         store: &mut Store,

@@ -16,7 +16,7 @@ use crate::engine::store::{Durable, MessageStatus, Slot, Store, WORK_PER_HOLD};
 use crate::engine::timers::Timer;
 use crate::ids::{Id, QueueId};
 
-/// A connection remembers so many lapsed deliveries, to explain a late acknowledgement.
+/// The most lapsed deliveries that a connection remembers, to explain a late acknowledgement.
 const MAX_LAPSED: usize = 1 << 16;
 
 impl Dispatcher {
@@ -197,7 +197,8 @@ impl Dispatcher {
             return;
         };
         store.env.count(store.queue_of(slot), Counter::Lapsed);
-        // A frozen client may have had no handler on it. It counts once the same has happened to it alone.
+        // A frozen client may never have given the message to a handler. So an offer that was not taken counts a
+        // backout only if a handler waited for it and it was delivered alone.
         let was_alone = Suspicion::of(store, slot).isolation().is_some()
             || held.offer.is_some_and(|offer| !offer.is_reported);
         if is_untaken && !(held.was_asked_for && was_alone) {

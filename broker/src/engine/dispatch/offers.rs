@@ -71,7 +71,8 @@ impl Dispatcher {
         self.consumer(call)?.pull.as_mut()
     }
 
-    /// A handler that waits for its acknowledgement to be synced is neither busy nor waiting, so a recent peak counts too.
+    /// The number of the queue's handlers, or its recent peak if that is higher. The peak covers handlers that wait
+    /// for an acknowledgement to be synced, which are neither busy nor waiting for a message.
     pub fn handlers(&self, store: &Store, queue: QueueId) -> u64 {
         let peak = self
             .queues

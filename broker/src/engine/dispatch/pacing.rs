@@ -14,13 +14,13 @@ use crate::ids::QueueId;
 use crate::objects::{QueueDef, Value};
 use crate::token_bucket::{Rate, TokenBucket};
 
-/// The bucket holds one token, and those of this time. That makes up for a timer that fires late.
+/// The bucket holds one token, plus those that accrue in this time. That makes up for a timer that fires late.
 const BURST: Duration = Duration::from_millis(20);
-/// The time between deliveries is a mean over about so many, or over this many rounds of all handlers.
+/// The time between deliveries is averaged over about this many, or over `ROUNDS` for each busy handler if more.
 const SAMPLES: f64 = 100.0;
 const ROUNDS: f64 = 4.0;
 const ENOUGH_SAMPLES: f64 = 10.0;
-/// With so many retries in a row, and so many messages that wait, the handlers are taken to be failing.
+/// With this many retries in a row, and at least as many messages on the queue, the handlers count as failing.
 const FAILING_FROM: u64 = 10;
 const HANDLING_TIMES: usize = 9;
 
@@ -140,7 +140,7 @@ impl Dispatcher {
         let (ahead, mut predicted) = pace.predict_wait(store, definition, rank, 1);
         let is_safe = priority >= definition.shed_below || predicted <= target;
         if !is_safe {
-            // Counting the handlers visits every consumer, so it is done only where one would not be enough.
+            // Counting the handlers visits every consumer, so it is done only if one handler would be too slow.
             let handlers = self.handlers(store, queue);
             store.charge(self.queue(queue).consumers.len());
             let definition = store.queue(queue);

@@ -139,7 +139,7 @@ impl Dispatcher {
         self.add_credit(store, call, consume.credit);
     }
 
-    /// Tells a consumer if its queue now wants to be read in the other way.
+    /// Tells a consumer when its queue begins or ceases to deliver only to handlers that wait.
     fn send_pace(&mut self, store: &mut Store, call: Call) {
         let Some(Reader {
             kind: ReaderKind::Consumer(consumer),

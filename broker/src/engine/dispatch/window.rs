@@ -16,7 +16,7 @@ use crate::engine::api::{Call, DrainExtent, Reply, Settlement};
 use crate::engine::store::{Durable, Store};
 use crate::engine::timers::Timer;
 
-/// The work that is sent ahead.
+/// A consumer is sent about as many messages as it settles in this time.
 const PERIOD: Duration = Duration::from_millis(100);
 /// A window that has had no settlement for this long doubles. Each further wait is one period longer.
 const PATIENCE: Duration = Duration::from_millis(300);

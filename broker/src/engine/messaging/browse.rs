@@ -94,7 +94,8 @@ fn page_after(
     merged
 }
 
-/// With a selection, a message that is not yet tested may match, so the answer then has one more that is ready.
+/// Counts the messages that a reader wants. While a selection has untested messages, one of them may match, so the
+/// count of ready messages is then one higher.
 pub fn count(store: &Store, queue: QueueId, wanted: &Wanted) -> Durable<Reply> {
     /// The most messages with one correlation id that are counted.
     const MAX_COUNTED: usize = 1024;

@@ -19,7 +19,8 @@ use crate::journal::{
 
 pub const PROGRESS_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// Its destination is no queue's name, so that no put has the same key, and DEDUPINT does not apply.
+/// The deduplication key under which a file's progress is kept. The destination in it is no queue's name, so that no
+/// put has the same key, and DEDUPINT does not apply.
 ///
 /// A queue that is defined anew has another key. So has an import that keeps identities, which a user without SETALL
 /// could otherwise make the broker skip.
@@ -42,12 +43,12 @@ pub fn progress_key(
     )
 }
 
-/// The form in which an entry holds a place.
+/// A file's progress in the form of a message id, which is what a deduplication entry holds.
 pub fn mark_of(progress: &Progress) -> MessageId {
     MessageId::new(SessionId(progress.hash), progress.number)
 }
 
-/// The file's last stored place, if this one is not beyond it.
+/// The mark of the last message that was stored from the file, unless this message comes after it.
 pub fn passed_mark(
     store: &Store,
     key: &str,

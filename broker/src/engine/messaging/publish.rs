@@ -25,10 +25,10 @@ const DEAD_LETTER_HEADER: u64 = 4096;
 
 /// What the selectors of all subscriptions may search in one publication, which is decided in one hold of the lock.
 const MAX_SEARCH_COST: usize = 512 << 10;
-/// So many characters of selectors and of searches take about as long as a change to one message.
+/// This many characters of selectors and of searches take about as long as a change to one message.
 const COST_PER_WORK: usize = 128;
 
-/// Planning a copy, and reaching a queue that is in no CPU cache, cost about so many changes to a message.
+/// Planning a copy, and reaching a queue that is in no CPU cache, cost about as much as this many changes to a message.
 const WORK_PER_QUEUE: usize = 2;
 
 /// Where one copy of a publication goes.

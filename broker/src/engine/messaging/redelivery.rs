@@ -18,13 +18,14 @@ use crate::ids::{Id, QueueId};
 use crate::journal::{Backout, Counts, DeadLetterHeader, Failure, Header, Record};
 use crate::objects::{Object, QueueDef};
 
-/// With BOTHRESH(0), a message that has been backed out so often waits before each further delivery.
+/// A message waits before each further delivery once it has been declined this often, or has been backed out this
+/// often on a queue with BOTHRESH(0).
 const SLOWED_FROM: u16 = 10;
 const FIRST_SLOWING: Duration = Duration::from_millis(100);
 /// The most backout queues that a message passes through.
 const MAX_TRAIL: usize = 8;
 
-/// The message's counts with a new error. On a full disk that may be no longer than the last one.
+/// The message's counts with a new error. On a full disk, the error is cut to the length of the last one.
 fn counts_with_error(store: &Store, slot: Slot, error: Option<&str>) -> Counts {
     let mut counts = store.messages().counts(slot);
     let Some(error) = error else { return counts };

@@ -14,7 +14,7 @@ use crate::objects::{QueueDef, StreamConfig};
 
 /// Adds the place of the copy, if the queue streams. It fails only under STRMQOS(MUSTDUP).
 ///
-/// The copy goes on counting the channels that its original has crossed, or two queues could stream to each other for ever.
+/// The copy keeps its original's count of channels crossed, or two queues could stream to each other for ever.
 pub fn add_copy(
     store: &Store,
     mut placement: Placement,

@@ -14,7 +14,7 @@ use crate::engine::store::{Slot, Store};
 
 /// The error of a message that a lost connection was counted against.
 const CONSUMER_LEFT: &str = "Its consumer left while it held the message.";
-/// The level follows it. Logs hold this text, so it must not change.
+/// The start of a suspect's last error, which the level follows. Logs hold this text, so it must not change.
 const SUSPECTED: &str =
     "A consumer that had fetched it was lost, and no attempt was counted. Level of suspicion: ";
 const FIRST_ISOLATION: Duration = Duration::from_secs(10);

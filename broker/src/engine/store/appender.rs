@@ -19,7 +19,7 @@ const MAX_MEMORY: usize = 64 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Appender {
-    /// For the next record that stands alone or ends a group.
+    /// The request mark for the next record that stands alone or ends a group.
     request: Option<RequestMark>,
     is_in_group: bool,
     /// Where each group that is not yet synced starts and ends.

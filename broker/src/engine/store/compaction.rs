@@ -1,6 +1,6 @@
 //! Emptying segments, and giving them up.
 //!
-//! Compaction logs the present state of whatever still lives in that segment, never its old records.
+//! Compaction logs the present state of whatever still lives in the oldest segment, never its old records.
 //! The driver reads the bytes, so everything is checked again here when they come back.
 
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct Copied {
     pub extent: Extent,
     pub record: Record,
     pub body: Bytes,
-    /// If so, the body is not the one that was put.
+    /// Whether the body differs from the one that was put.
     pub is_damaged: bool,
 }
 

@@ -14,7 +14,7 @@ const MAX_MESSAGES: usize = 4_000_000_000;
 const SMALLEST_DISK: u64 = 7;
 
 impl Store {
-    /// Admits records that add so many bytes to the live data.
+    /// Admits records that add `bytes` to the live data.
     pub fn check_space(&self, write: Write, bytes: u64) -> Result<(), Refusal> {
         if self.has_space(write, bytes) {
             return Ok(());
@@ -44,7 +44,7 @@ impl Store {
         Err(Refusal::new(Reason::Q_SPACE_NOT_AVAILABLE, text))
     }
 
-    /// Admits messages that are new to this broker, and take about so many `bytes`.
+    /// Admits messages that are new to this broker, and take about `bytes` in all.
     pub fn check_space_for_messages(
         &self,
         write: Write,

@@ -12,7 +12,7 @@ use crate::ids::{LinkId, ObjectId, QueueId};
 use crate::journal::{Entry, Groups, Header, Id, Mark, Record, Standing, Subject};
 use crate::objects::Object;
 
-/// Ids are taken so far beyond the last one seen that no later record has them.
+/// New ids start this far beyond the last one seen, so that no lost record can have used them.
 pub const ID_GAP: u64 = 1 << 40;
 
 #[derive(Default)]
@@ -228,7 +228,7 @@ impl Repair {
         Subject::of(&record).filter(|subject| self.state.extent_of(*subject) == Some(extent))?;
         match self.state.updated_record(record) {
             Record::Define { object, .. } if self.named(object).is_none() => None,
-            // Its proofs may be lost, so its client must learn that the outcomes are unknown.
+            // The session's request marks may be lost, so its client must learn that the outcomes are unknown.
             Record::Session { .. } => None,
             Record::Dedup { entry, .. } if self.may_be_lost(entry.message_id) => None,
             Record::Link { link, .. } if !self.is_sound_link(link) => None,

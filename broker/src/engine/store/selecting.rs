@@ -17,7 +17,7 @@ use crate::selector::Expression;
 const MAX_SELECTIONS: usize = 1024;
 /// A selection outlives its last reader, because many applications start a new one for each message.
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
-/// The most selections of one queue that do so.
+/// The most selections without a reader that one queue keeps.
 const MAX_IDLE: usize = 64;
 
 /// Which of a queue's messages a reader takes.

@@ -17,15 +17,15 @@ use crate::ids::QueueId;
 
 /// The spares beyond what is needed now, so that the writer seldom waits for an allocation.
 const SPARES_AHEAD: u32 = 2;
-/// So many further spares may stay, since reusing a file is cheaper than making one.
+/// This many further spares may stay, since reusing a file is cheaper than making one.
 const SURPLUS_SPARES: u32 = 2;
-/// The room for one large write is kept so long after it was asked for.
+/// The room for one large write is kept for this long after it was asked for.
 const DEMAND_LASTS: Duration = Duration::from_secs(10);
-/// A refusal names so many queues.
+/// The most queues that a refusal names.
 const NAMED_QUEUES: usize = 3;
 /// What a message's record takes besides its body, roughly.
 const TYPICAL_FIELDS: u64 = 100;
-/// While compaction is urgent, other writes get one byte for so many that it gets through. The second figure
+/// While compaction is urgent, other writes get one byte for each `PACE` bytes that it gets through. `PACE_WHEN_FULL`
 /// applies while puts are refused, and matches the part of the reserve that grows with the live data.
 const PACE: u64 = 4;
 const PACE_WHEN_FULL: u64 = 16;
@@ -153,7 +153,7 @@ impl Store {
                 && (account.is_exhausted() || self.is_room_coming(&account)))
     }
 
-    /// Whether all that can wait and may write has to.
+    /// Whether work that may write, and can be put off, has to wait for room.
     pub fn must_wait(&self) -> bool {
         self.must_wait_for(0)
     }
@@ -272,7 +272,7 @@ impl Store {
         })
     }
 
-    /// As [`Self::check_space`], without the cost of its words.
+    /// As [`Self::check_space`], without the cost of building a refusal.
     pub fn has_space(&self, write: Write, bytes: u64) -> bool {
         let account = self.account();
         (self.space.fault.is_none() || write != Write::NewData)
@@ -396,7 +396,7 @@ impl Store {
         self.may_compact()
             && (garbage.sealed > account.tolerated_garbage(self.state.usage.of(self.tail.oldest_segment()))
                 || (is_short && account.is_worth_compacting(garbage))
-                // The first release let hollow segments grow without a bound, and one pass frees them all.
+                // An older log may have any number of segments with only a summary. One pass frees them all.
                 || (!self.tail.summary_only_segments().is_empty() && account.headroom() > 0))
     }
 

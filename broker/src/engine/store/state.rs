@@ -50,7 +50,7 @@ use crate::ids::{ChannelId, ObjectId, QueueId, UnitId};
 use crate::journal::{ClockOffset, Envelope, Id, Prepared, QueuePosition, Record};
 use crate::objects::{Attributes, Object};
 
-/// A queue that is no deeper is cleared at once.
+/// A queue with at most this many messages is cleared at once.
 const CLEARED_AT_ONCE: u64 = 1024;
 
 /// Where the record that is being applied was put.
@@ -82,7 +82,7 @@ pub struct State {
     turns: BTreeMap<keys::Turn, Slot>,
     /// Delayed messages, soonest first.
     pub delayed: BTreeSet<(u64, Id)>,
-    /// By the key of their queue.
+    /// Parked messages, by the key of their queue.
     pub parked: BTreeSet<(u32, Id)>,
     /// The end of the last record that was applied.
     applied_to: Position,
@@ -103,7 +103,7 @@ pub struct State {
     pub clock_record: Option<Extent>,
     /// The messages that became ready since the engine last looked.
     pub became_ready: Vec<Id>,
-    /// Since then too: the messages that wait only for a predecessor in their key which a unit of work has got.
+    /// The messages that were blocked, since the engine last looked, behind a predecessor that a unit of work has got.
     pub became_next_in_key: Vec<Id>,
     /// The messages that were added, changed or removed since this was last reset.
     pub work: usize,

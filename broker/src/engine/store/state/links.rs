@@ -52,7 +52,7 @@ impl Links {
         self.links.get(&link)?.logged
     }
 
-    /// Forgets what replay note_id of links that were deleted. The error is a link that still binds messages.
+    /// Forgets what replay noted of links that were deleted. The error is a link that still binds messages.
     pub fn drop_undefined(&mut self) -> Result<(), LinkId> {
         let mut undefined = self.links.extract_if(.., |_, link| link.logged.is_none());
         undefined.try_for_each(|(id, link)| {

@@ -16,7 +16,7 @@ use crate::journal::{
     Content, Counts, DeadLetterHeader, Envelope, Failure, Header, History, Id, QueuePosition,
 };
 
-/// So many neighbouring ids share a part of the index, which keeps a queue's ends in the processor's cache.
+/// This many neighbouring ids share a part of the index, which keeps a queue's ends in the processor's cache.
 const IDS_PER_PART: u64 = 4096;
 
 /// Where a message's entry lies. It is reused once the message is gone, so only an [`Id`] may be kept.
@@ -105,7 +105,7 @@ impl Entry {
 pub struct Messages {
     entries: Pages<Entry>,
     by_id: SlotIndex,
-    /// By queue too, since all copies of a publication have one id. It is built at its first use, a step at a
+    /// Keyed by queue too, since all copies of a publication have one id. It is built at its first use, a step at a
     /// time, because few applications ask for a message by id.
     by_message_id: SlotIndex,
     /// The slots below this are in that index. `usize::MAX` means that it is whole, and is kept so.
@@ -261,7 +261,7 @@ impl Messages {
         }
     }
 
-    /// From here [`Self::find`] takes the queue's messages for gone.
+    /// From now on, [`Self::find`] treats the queue's messages as gone.
     pub(super) fn mark_cleared(&mut self, queue: u32) {
         self.cleared_queues.push(queue);
     }

@@ -15,17 +15,17 @@ use crate::ids::{Id, QueueId};
 use crate::journal::{Envelope, QueuePosition};
 use crate::selector::{Expression, Subject};
 
-/// With so many matches ready, further messages stay untested. That bounds a selection's memory.
+/// With this many matches ready, further messages stay untested. That bounds a selection's memory.
 const MAX_READY: u64 = 4096;
 /// What the tests of one put may cost, in the units of `Expression::cost`. Scans do the rest.
 const COST_PER_PUT: u64 = 256 << 10;
-/// So much of that cost takes about as long as a change to one message.
+/// This much of that cost takes about as long as a change to one message.
 const COST_PER_WORK: u64 = 512;
-/// One scan reads at most so many messages, and stops once it has so many bytes.
+/// One scan reads at most this many messages, and stops once it has `SCAN_BYTES`.
 const SCAN_MESSAGES: usize = 512;
 const SCAN_BYTES: u32 = 4 << 20;
 
-/// It is never used again, so a message may keep the id of a selection that has ended.
+/// An id is never reused, so a message may keep the id of a selection that has ended.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SelectionId(pub u64);
 

@@ -6,7 +6,7 @@ use hashbrown::HashTable;
 use super::Slot;
 
 const PARTS: usize = 256;
-/// So many neighbouring slots share a part of a [`SlotMap`].
+/// This many neighbouring slots share a part of a [`SlotMap`].
 const SLOTS_PER_PART: u32 = 8192;
 
 /// A value for some of the messages.
@@ -134,7 +134,7 @@ impl Bucket {
     /// Parts of one size would all grow at the same moment, so the first gets twice the share of the last.
     pub fn of_random_hash(hash: u64) -> Self {
         const SCALE: u64 = 1 << 24;
-        // A table uses the lowest and the highest bits.
+        // A table uses the lowest and the highest bits of the hash, so the part comes from those between.
         let draw = (hash >> 32) % SCALE;
         let skewed = draw * (draw + 2 * SCALE) / (3 * SCALE);
         Self {
