@@ -275,6 +275,14 @@ impl Redriving<'_> {
         );
         let (placement, counts) = self.place(store, slot, &route, message)?;
         let target = placement.target.queue();
+        // Its sender may have allowed that, but a message that is already logged cannot stop being persistent.
+        if message.persistent && !placement.persistent {
+            let text = format!(
+                "{} is temporary, and cannot keep a persistent message. Name a permanent queue.",
+                store.queue(target)
+            );
+            return Err(Refusal::new(Reason::PERSISTENT_NOT_ALLOWED, text));
+        }
         // The messages that wait for its key could fill its queue, and none of them can leave before it.
         let has_its_place = (target == self.queue && placement.header.is_none())
             || store

@@ -70,6 +70,10 @@ pub fn move_message(store: &mut Store, slot: Slot, placement: Placement, counts:
     let entry = &messages[slot];
     let message = entry.id;
     let persistent = entry.is_persistent();
+    assert!(
+        placement.persistent || !persistent,
+        "a logged move to a temporary queue could not be replayed"
+    );
     // A dead letter was reported when it became one.
     let is_news =
         !matches!(&header, Some(Header::Dead(_))) || header.as_ref() != messages.headers.get(&slot);

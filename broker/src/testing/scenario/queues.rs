@@ -1,6 +1,6 @@
 //! Queues, aliases and models, and the messages on them.
 
-use keelmq_protocol::{MessageStanding, Persistence, Reason, Selector};
+use keelmq_protocol::{MessageStanding, Persistence, Reason, Redrive, Request, Response, Selector};
 
 use super::{MILLISECOND, Put, Scenario, assert_refused};
 
@@ -120,6 +120,27 @@ fn a_temporary_queue_takes_no_persistent_message_and_ends_with_its_handle() {
         &["temporary"],
     );
     shop.commit(1, 1).unwrap();
+}
+
+#[test]
+fn a_persistent_message_in_transit_is_not_moved_to_a_temporary_queue() {
+    let mut shop = Scenario::with("DEF QL(FAR) USAGE(XMITQ)\nDEF QR(R) RNAME(Q) RQMNAME(FAR)");
+    shop.store(Put::to("R", "order"));
+    let temporary = shop.make_queue(DEFAULT_MODEL, None).unwrap();
+    let request = Request::RedriveListed {
+        handle: shop.handle("FAR"),
+        messages: vec![shop.list("FAR", None)[0].message],
+        action: Redrive::Forward(temporary.into()),
+        dry_run: false,
+    };
+    let Ok(Response::Redriven { refusals }) = shop.call(request) else {
+        panic!("each message has its own answer");
+    };
+    let reason = refusals[0].as_ref().map(|why| why.reason);
+    assert_eq!(reason, Some(Reason::PERSISTENT_NOT_ALLOWED));
+
+    shop.restart();
+    assert_eq!(shop.depth("FAR"), 1);
 }
 
 #[test]
