@@ -98,7 +98,8 @@ impl Engine {
         if let Some(subscription) = new.as_subscription()
             && !new.is_pattern()
         {
-            notes.extend(subscriptions::create(&mut self.store, subscription, false)?);
+            let checked = subscriptions::check(&mut self.store, subscription, false)?;
+            notes.extend(subscriptions::create(&mut self.store, checked));
         } else {
             checks::check_definition(self.store.catalog(), &new, None)?;
             self.store.check_space_for(&new, Write::Definition)?;

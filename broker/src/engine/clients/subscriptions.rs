@@ -1,7 +1,7 @@
 //! A client's subscriptions: making, resuming and ending them. One that is not durable ends with its handle.
 
 use keelmq_protocol::limits::MAX_LABEL;
-use keelmq_protocol::{Quoted, Reason, Refusal, check_topic};
+use keelmq_protocol::{Quoted, Reason, Refusal};
 
 use super::handles::Opened;
 use super::usage::Usage;
@@ -9,7 +9,7 @@ use super::{Handle, Services};
 use crate::engine::access::Peer;
 use crate::engine::api::Subscribe;
 use crate::engine::catalog::filter_stem;
-use crate::engine::messaging::subscriptions;
+use crate::engine::messaging::subscriptions::{self, Checked};
 use crate::engine::routing;
 use crate::engine::store::Store;
 use crate::ids::ObjectId;
@@ -43,7 +43,11 @@ pub(super) fn subscribe(
     let id = match wanted.name.as_deref().map(|name| (name, id_of(name))) {
         Some((_, Some(existing))) => resume(services, usage, peer, existing, wanted)?,
         Some((name, None)) if wanted.filter.is_empty() => return Err(no_such(name)),
-        _ => create(services, peer, wanted)?,
+        _ => {
+            let (id, checked) = check_new(services, peer, wanted)?;
+            subscriptions::create(services.store, checked);
+            id
+        }
     };
     let catalog = services.store.catalog();
     let subscription = catalog.subscription(id);
@@ -68,7 +72,11 @@ fn selector_text(wanted: &Subscribe) -> &str {
         .map_or("", |selector| selector.text())
 }
 
-fn create(services: &mut Services, peer: &Peer, wanted: &Subscribe) -> Result<ObjectId, Refusal> {
+fn check_new(
+    services: &mut Services,
+    peer: &Peer,
+    wanted: &Subscribe,
+) -> Result<(ObjectId, Checked), Refusal> {
     let Services { store, access, .. } = services;
     if !wanted.filter.is_empty() {
         access.authorise_topic(store, peer, &filter_stem(&wanted.filter), Rights::SUB)?;
@@ -87,8 +95,8 @@ fn create(services: &mut Services, peer: &Peer, wanted: &Subscribe) -> Result<Ob
     )
     .with_subscriber_options(selector_text(wanted), wanted.is_shared, excluded_client);
     let subscription = object.as_subscription().expect("it was just made as one");
-    subscriptions::create(store, subscription, wanted.new_only)?;
-    Ok(object.id)
+    let checked = subscriptions::check(store, subscription, wanted.new_only)?;
+    Ok((object.id, checked))
 }
 
 fn check_subscription_name(name: &str) -> Result<&str, Refusal> {
@@ -131,15 +139,12 @@ fn resume(
         return Err(Refusal::new(Reason::SUBSCRIPTION_MISMATCH, text));
     }
     // The old one and its messages must stay if the new one is refused.
-    let stem = filter_stem(&wanted.filter);
-    access.authorise_topic(store, peer, &stem, Rights::SUB)?;
-    check_topic(&wanted.filter)?;
-    store
-        .catalog()
-        .lineage(&stem)
-        .check_allows_subscribing(wanted.is_durable)?;
-    delete_subscription(store, usage, id)?;
-    create(services, peer, wanted)
+    let (new_id, checked) = check_new(services, peer, wanted)?;
+    services.store.atomically(|store| {
+        delete_subscription(store, usage, id)?;
+        subscriptions::create(store, checked);
+        Ok(new_id)
+    })
 }
 
 /// How a subscription differs from the one that a client asks for, if it does.

@@ -2,6 +2,8 @@
 //!
 //! Invariant: a managed subscription and its queue begin in one atomic group. One that is not durable is never logged.
 
+use std::sync::Arc;
+
 use keelmq_protocol::{Reason, Refusal, check_topic};
 
 use super::publish;
@@ -74,12 +76,20 @@ fn whole_filter(catalog: &Catalog, subscription: SubscriptionDef) -> Result<Stri
     Ok(filter)
 }
 
-/// With `new_only` it gets no retained publications. Returns a note if its queue refused some.
-pub fn create(
+/// A subscription that has passed every check, so that making it cannot fail.
+pub struct Checked {
+    object: Object,
+    /// For its managed queue, if it has one.
+    model: Option<Arc<Object>>,
+    new_only: bool,
+}
+
+/// With `new_only` the subscription will get no retained publications.
+pub fn check(
     store: &mut Store,
     subscription: SubscriptionDef,
     new_only: bool,
-) -> Result<Option<String>, Refusal> {
+) -> Result<Checked, Refusal> {
     let catalog = store.catalog();
     let filter = whole_filter(catalog, subscription)?;
     subscription.selector.clone()?;
@@ -98,7 +108,7 @@ pub fn create(
         model = Some(catalog.shared(catalog.find_as(Kind::ModelQueue, name)?.id));
     }
     check_destination(subscription)?;
-    let mut new = subscription.object.with_filter(&filter);
+    let new = subscription.object.with_filter(&filter);
     store.check_space_for(
         &new,
         if subscription.is_made_by_client {
@@ -115,7 +125,21 @@ pub fn create(
     if retained_bytes > 0 {
         store.check_space(Write::NewData, retained_bytes)?;
     }
+    Ok(Checked {
+        object: new,
+        model,
+        new_only,
+    })
+}
 
+/// Returns a note if its queue refused some retained publications.
+pub fn create(store: &mut Store, checked: Checked) -> Option<String> {
+    let Checked {
+        object: mut new,
+        model,
+        new_only,
+    } = checked;
+    let is_durable = !new.policy.is_temporary;
     let refused = store.atomically(|store| {
         if let Some(model) = model {
             let class = if is_durable { "DURABLE" } else { "NDURABLE" };
@@ -132,11 +156,11 @@ pub fn create(
         }
     });
     if refused == 0 {
-        return Ok(None);
+        return None;
     }
     let note = format!(
-        "The queue of {subscription} refused {refused} retained publications. Raise its limits, and subscribe again."
+        "The queue of {new} refused {refused} retained publications. Raise its limits, and subscribe again."
     );
     store.env.log(Level::Warning, note.clone());
-    Ok(Some(note))
+    Some(note)
 }

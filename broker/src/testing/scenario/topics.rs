@@ -3,6 +3,7 @@
 use keelmq_protocol::{Persistence, Reason, Redrive, Request, Selector};
 
 use super::{Put, Scenario, assert_refused};
+use crate::engine::{OpenTarget, Operation, Subscribe};
 
 /// A publication meets a full subscriber, of each kind, under every setting.
 #[test]
@@ -227,4 +228,41 @@ fn a_topic_objects_name_is_not_taken_for_its_string() {
     shop.store(Put::on_topic("PRICES", "meant"));
     shop.mqsc("DELETE SUB(S)\nDEF TOPIC(OTHER) TOPICSTR(PRICES)");
     shop.store(Put::on_topic("PRICES", "meant too"));
+}
+
+#[test]
+fn a_subscription_keeps_its_messages_if_its_replacement_is_refused() {
+    let mut shop = Scenario::with("DEF TOPIC(NEW) TOPICSTR('new') MDURMDL(MISSING)");
+    let queue = shop.subscribe("old", Some("audit")).unwrap();
+    shop.close(&queue);
+    shop.store(Put::on_topic("old", "kept"));
+    let replace = |shop: &mut Scenario| {
+        let number = shop.submit(Operation::Open {
+            handle: 1,
+            target: OpenTarget::Subscription(Subscribe {
+                filter: "new".to_owned(),
+                name: Some("audit".to_owned()),
+                is_durable: true,
+                is_shared: false,
+                new_only: false,
+                selector: None,
+                excluded_client: None,
+                replaces: true,
+            }),
+        });
+        shop.response(number)
+    };
+
+    assert_refused(
+        replace(&mut shop),
+        Reason::UNKNOWN_OBJECT_NAME,
+        &["MISSING"],
+    );
+    assert_eq!(shop.depth(&queue), 1);
+
+    shop.mqsc("DEF QMODEL(MISSING) DEFTYPE(PERMDYN)");
+    replace(&mut shop).unwrap();
+    shop.restart();
+    let replaced = shop.subscribe("new", Some("audit")).unwrap();
+    assert_ne!(replaced, queue);
 }
