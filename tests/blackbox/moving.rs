@@ -156,3 +156,13 @@ async fn a_keys_order_survives_although_its_priorities_differ() {
         assert_eq!(output(&broker, &["get", name, "--all"], ""), expected);
     }
 }
+
+#[tokio::test]
+async fn a_filtered_copy_to_its_own_source_does_not_copy_its_copies() {
+    let broker = broker("DEF QL(A)").await;
+    let line = |number: u64| format!(r#"{{"body":"x","properties":{{"n":{number}}}}}"#);
+    let lines: Vec<String> = (0..3000).map(line).collect();
+    output(&broker, &["put", "A", "--json"], lines.join("\n"));
+    output(&broker, &["copy", "A", "A", "--selector", "n < 10"], "");
+    assert_eq!(figure(&broker, "A", "curdepth").await, 3010);
+}

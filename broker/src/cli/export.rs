@@ -93,6 +93,17 @@ impl<'a> Chosen<'a> {
         Ok(None)
     }
 
+    /// How many messages pass the filters now.
+    async fn count_all(mut self) -> anyhow::Result<u64> {
+        if self.filters.pass_all() {
+            return Ok(self.depth);
+        }
+        self.browser = self.browser.without_bodies();
+        while self.next().await?.is_some() {}
+        self.progress.finish_and_clear();
+        Ok(self.count as u64)
+    }
+
     /// A browse passes over damaged messages, so a listing has to count them.
     async fn finish(&self, verb: &str) -> anyhow::Result<ExitCode> {
         self.progress.finish_and_clear();
@@ -133,12 +144,14 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
 
 pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
     let client = target.connect("copy").await?;
+    // The target may lead back to the source, so copy no more messages than were chosen at the start.
+    let counting = Chosen::open(&client, &args.source, &args.filters).await?;
+    let most = counting.count_all().await?;
     let mut chosen = Chosen::open(&client, &args.source, &args.filters).await?;
     let mut pipeline = Pipeline::open(&client, &args.target).await?;
     let (group_size, mut pace) = args.pace.groups(usize::MAX);
     let copying = async {
-        // The target may lead back to the source, so copy no more messages than the source held at the start.
-        while (chosen.count as u64) < chosen.depth
+        while (chosen.count as u64) < most
             && let Some(message) = chosen.next().await?
         {
             if let Some(pace) = pace
