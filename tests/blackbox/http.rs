@@ -4,11 +4,12 @@ use std::path::Path;
 use std::process::Command;
 
 use keelmq_client::Message;
-use keelmq_harness::BrokerProcess;
+use keelmq_harness::{Authority, BrokerProcess, memory_of};
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::support::*;
-use keelmq_harness::Authority;
 
 const MESSAGE: &str = "/ibmmq/rest/v3/messaging/qmgr/QM1/queue/ORDERS/message";
 const LEASES: &str = "/keelmq/v1/queues/ORDERS/leases";
@@ -483,4 +484,45 @@ async fn headers_keep_any_letter_and_a_lease_is_settled_at_the_limit_on_connecti
         .unwrap();
     site.call("POST", LEASES, &[]).expect(503, "");
     site.settle(&taken, "ack", "").expect(204, "");
+}
+
+/// Sends the head of a request, and no body.
+async fn begin_request(site: &Site, line: &str, headers: &str) -> TcpStream {
+    let address = site.url.trim_start_matches("http://");
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    let head = format!("{line} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n");
+    stream.write_all(head.as_bytes()).await.unwrap();
+    stream
+}
+
+#[tokio::test]
+async fn many_readers_of_a_long_message_take_turns_in_bounded_memory() {
+    const LENGTH: usize = 90 << 20;
+    let site =
+        Site::start("ALTER QMGR MAXMSGL(104857600)\nALTER QLOCAL(ORDERS) MAXMSGL(104857600)").await;
+    let orders = open(&site.broker, "ORDERS").await;
+    orders.put(vec![7; LENGTH]).await.unwrap();
+    let read = async |_| {
+        let mut stream = begin_request(&site, &format!("GET {MESSAGE}"), "").await;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink())
+            .await
+            .unwrap()
+    };
+    let lengths = futures_util::future::join_all((0..6).map(read)).await;
+    assert!(
+        lengths.iter().all(|length| *length > LENGTH as u64),
+        "{lengths:?}"
+    );
+    let peak = memory_of(site.broker.pid()).unwrap().peak;
+    assert!(peak < 400.0, "six copies take 540 MiB, and it took {peak}");
+}
+
+#[tokio::test]
+async fn a_settlement_with_an_unknown_token_is_refused_before_its_body_is_read() {
+    let site = Site::start("").await;
+    let headers = "ibm-mq-rest-csrf-token: x\r\nContent-Length: 1000\r\n";
+    let mut stream = begin_request(&site, "POST /keelmq/v1/leases/x/ack", headers).await;
+    let mut status = [0; 12];
+    stream.read_exact(&mut status).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 410");
 }

@@ -27,13 +27,14 @@ use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use keelmq_tls::secured;
+use rustix::net::sockopt::set_tcp_user_timeout;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 
 use self::failure::Failure;
 use self::requester::Requester;
-use self::site::{PATIENCE, SiteState};
+use self::site::{IDLE_TIMEOUT, SiteState};
 pub use self::site::{Settings, Site};
 use crate::server::acceptor::{HANDSHAKE_DEADLINE, RemotePeer};
 use crate::server::tls::KeyStore;
@@ -67,6 +68,8 @@ impl Server {
         if let Some(refusal) = &peer.over_limit {
             self.log_denial(&peer, refusal);
         }
+        // A caller that stops reading would otherwise keep its answer in memory for ever.
+        _ = set_tcp_user_timeout(&stream, IDLE_TIMEOUT.as_millis() as u32);
         let securing = tokio::time::timeout(
             HANDSHAKE_DEADLINE,
             self.accept_tls_if_asked(stream, &mut peer),
@@ -117,7 +120,7 @@ impl Server {
         let mut builder = hyper::server::conn::http1::Builder::new();
         builder
             .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE)
+            .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(MAX_HEAD)
             .keep_alive(peer.over_limit.is_none());
         let mut connection =

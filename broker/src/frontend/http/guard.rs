@@ -119,8 +119,10 @@ impl FromRequestParts<Arc<Site>> for Requester {
         if caller.owner != Owner::Remote && is_forwarded(&parts.headers) {
             caller.owner = Owner::Forwarded;
         }
-        let connecting =
-            async { Self::connect(site.port.authenticate(caller, login).await?).await };
+        let connecting = async {
+            let caller = site.port.authenticate(caller, login).await?;
+            Self::connect(caller, Arc::clone(&site.room_for_answers)).await
+        };
         connecting.await.map_err(|refusal| {
             site.port.log_refusal(&peer.origin, &refusal);
             Failure::disconnected(refusal)

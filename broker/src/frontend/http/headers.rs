@@ -140,6 +140,8 @@ fn apply_header(
         (SUBJECT, _) => descriptor.extension.set_subject(text),
         (SENDER_ID, _) => descriptor.extension.set_sender_id(&parse_correl_id(text)),
         (AMQP_BODY, "true") => descriptor.extension.set(Tag::AMQP_BODY, &[]),
+        (AMQP_BODY, "false") => {}
+        (AMQP_BODY, _) => return Err(wrong("true or false")),
         (DEDUP_ID, _) => options.dedup_id = Some(text.to_owned()),
         (DELAY, _) => options.delay_ms = Some(millis()?),
         _ if name.starts_with("ibm-mq-md-") || name.starts_with("keelmq-") => {

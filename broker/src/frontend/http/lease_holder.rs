@@ -52,10 +52,19 @@ impl Leases {
         (token, holding)
     }
 
-    pub async fn send(&self, token: &str, command: LeaseCommand) -> Result<(), Failure> {
-        let holder = self.0.lock().get(token).cloned().ok_or_else(lease_lost)?;
+    pub fn find(&self, token: &str) -> Result<Holder, Refusal> {
+        let requests = self.0.lock().get(token).cloned();
+        requests.map(Holder).ok_or_else(lease_lost)
+    }
+}
+
+/// Reaches the task that holds one lease.
+pub struct Holder(mpsc::Sender<Request>);
+
+impl Holder {
+    pub async fn send(&self, command: LeaseCommand) -> Result<(), Failure> {
         let (sender, result) = oneshot::channel();
-        holder
+        self.0
             .send((command, sender))
             .await
             .map_err(|_| lease_lost())?;

@@ -99,6 +99,8 @@ pub async fn settle(
         .handle()
         .current()
         .map_err(Failure::disconnected)?;
+    // A caller without a token must not take up the room for bodies.
+    let holder = site.leases.find(&token)?;
     let (body, _) = site.read_body(body, MAX_SCRIPT).await?;
     let mut error = String::from_utf8_lossy(&body).into_owned();
     error.truncate(error.floor_char_boundary(MAX_ERROR));
@@ -111,6 +113,6 @@ pub async fn settle(
         Verb::Reject => LeaseCommand::Settle(Settlement::Reject { error }),
         Verb::Extend => LeaseCommand::Extend(lease_length(times.lease)?),
     };
-    site.leases.send(&token, command).await?;
+    holder.send(command).await?;
     Ok(StatusCode::NO_CONTENT)
 }

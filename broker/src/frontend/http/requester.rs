@@ -3,8 +3,10 @@
 //! Dropping it puts back any message that it holds, and counts no backout. So a caller that hangs up takes nothing.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use bytes::Bytes;
 use keelmq_client::Received;
 use keelmq_protocol::limits::MAX_BROWSE;
@@ -12,10 +14,11 @@ use keelmq_protocol::{
     Address, Continuity, Descriptor, Listed, MessageId, MessageStanding, OLDEST_FIRST, PutOptions,
     PutTarget, Quoted, Reason, Refusal, Selector, SessionId, check_topic,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
 use super::failure::Failure;
+use super::site::IDLE_TIMEOUT;
 use crate::engine::{
     Bodies, Browse, DisconnectReason, Event, OpenTarget, Operation, Purpose, Put, Reply, Settlement,
 };
@@ -65,16 +68,32 @@ struct Ended {
     deadline: Instant,
 }
 
+/// A body that was joined from its chunks. It counts against the bound on answers until it has been sent.
+struct LongBody {
+    bytes: Vec<u8>,
+    _room: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for LongBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 pub struct Requester {
     caller: Admitted,
     connection: Connection,
     session: SessionId,
     last_number: u64,
     ended: Option<Ended>,
+    room_for_answers: Arc<Semaphore>,
 }
 
 impl Requester {
-    pub async fn connect(caller: Admitted) -> Result<Self, Refusal> {
+    pub async fn connect(
+        caller: Admitted,
+        room_for_answers: Arc<Semaphore>,
+    ) -> Result<Self, Refusal> {
         let (connection, connected) = caller
             .connect(Some(HTTP_CHANNEL), &Continuity::None, 0)
             .await?;
@@ -84,6 +103,7 @@ impl Requester {
             session: connected.ticket.session,
             last_number: 0,
             ended: None,
+            room_for_answers,
         })
     }
 
@@ -418,6 +438,11 @@ impl Requester {
         if length <= start.len() {
             return Ok(start.slice(..length));
         }
+        let waiting = Arc::clone(&self.room_for_answers).acquire_many_owned(length as u32);
+        let Ok(Ok(room)) = tokio::time::timeout(IDLE_TIMEOUT, waiting).await else {
+            let text = "Too many long messages are being sent at once. Try again.";
+            return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, text));
+        };
         let mut body = Vec::with_capacity(length);
         body.extend_from_slice(&start);
         while body.len() < length {
@@ -426,7 +451,10 @@ impl Requester {
             };
             body.extend_from_slice(&part);
         }
-        Ok(body.into())
+        Ok(Bytes::from_owner(LongBody {
+            bytes: body,
+            _room: room,
+        }))
     }
 
     async fn next_item(&mut self) -> Result<Item, Failure> {

@@ -16,9 +16,9 @@ use crate::frontend::admin::commands::Commands;
 use crate::server::acceptor::{Acceptor, RemotePeer};
 use crate::server::port::SessionPort;
 
-/// The longest wait for the head of a request, for each part of its body, and between requests.
-pub const PATIENCE: Duration = Duration::from_secs(60);
-/// The most bytes of request bodies that are in memory at once.
+/// The longest wait for the head of a request, for each part of its body, for the caller to read, and between requests.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The most bytes of request bodies that are in memory at once. Long bodies in answers may take as much again.
 const MAX_BODIES: usize = 256 << 20;
 
 pub struct Settings {
@@ -35,6 +35,7 @@ pub struct Site {
     pub(super) leases: Leases,
     pub(super) plans: Plans,
     pub(super) repeats: Repeats,
+    pub(super) room_for_answers: Arc<Semaphore>,
     room_for_bodies: Semaphore,
 }
 
@@ -55,6 +56,7 @@ impl Site {
             leases: Leases::default(),
             plans: Plans::default(),
             repeats: Repeats::default(),
+            room_for_answers: Arc::new(Semaphore::new(MAX_BODIES)),
             room_for_bodies: Semaphore::new(MAX_BODIES),
         }
     }
@@ -78,7 +80,7 @@ impl Site {
         let mut whole = Vec::new();
         let mut permit = self.reserve(0)?;
         while declared.max(whole.len() as u64) <= limit.into() {
-            let part = tokio::time::timeout(PATIENCE, parts.try_next())
+            let part = tokio::time::timeout(IDLE_TIMEOUT, parts.try_next())
                 .await
                 .map_err(|_| {
                     Failure::new(StatusCode::REQUEST_TIMEOUT, "The body stopped arriving.")
