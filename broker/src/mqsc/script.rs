@@ -3,6 +3,10 @@
 /// The longest statement with its continuation lines and comments, in bytes.
 pub const MAX_STATEMENT: usize = 32 << 10;
 
+/// A statement that starts further along its line counts its columns from its own start. Otherwise a line of many short
+/// statements would take memory with the square of its length.
+const MAX_INDENT: usize = 256;
+
 pub const SECRET_KEYWORDS: [&str; 7] = [
     "PASSWORD", "LDAPPWD", "KEYRPWD", "INITKEY", "SSLCRYP", "SSLKEYP", "PWDHASH",
 ];
@@ -10,7 +14,7 @@ pub const SECRET_KEYWORDS: [&str; 7] = [
 /// One command's text.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Statement {
-    /// As it was written, with its first column kept. Splitting it again gives the same statement.
+    /// As it was written, with its first column kept up to [`MAX_INDENT`]. Splitting it again gives the same statement.
     pub source: String,
     pub first_line: u32,
     /// Without comments and continuation marks.
@@ -44,7 +48,9 @@ impl Statement {
     /// statement need not be valid.
     pub fn masked(&self) -> Self {
         let capitals = self.text.to_ascii_uppercase();
-        let mut hidden = Vec::new();
+        // Whether a value has reached each byte outside quotes, and inside them. A value that reaches it in the same way
+        // has the same end, so no byte is read more than twice.
+        let mut reached = vec![[false; 2]; self.text.len()];
         for (at, keyword) in SECRET_KEYWORDS
             .iter()
             .flat_map(|keyword| capitals.match_indices(keyword))
@@ -55,15 +61,17 @@ impl Statement {
             };
             let start = self.text.len() - value.len();
             let mut is_quoted = false;
-            let is_inside = |byte: &u8| {
-                is_quoted ^= *byte == b'\'';
-                is_quoted || *byte != b')'
-            };
-            hidden.extend((start..).take(value.bytes().take_while(is_inside).count()));
+            for (byte, reached) in value.bytes().zip(&mut reached[start..]) {
+                is_quoted ^= byte == b'\'';
+                let is_end = !is_quoted && byte == b')';
+                if is_end || std::mem::replace(&mut reached[usize::from(is_quoted)], true) {
+                    break;
+                }
+            }
         }
         let mut text = self.text.clone().into_bytes();
         let mut source = self.source.clone().into_bytes();
-        for at in hidden {
+        for at in (0..reached.len()).filter(|at| reached[*at].contains(&true)) {
             text[at] = b'*';
             source[self.origins[at]] = b'*';
         }
@@ -189,36 +197,72 @@ impl Splitter {
         let mut statements = Vec::new();
         let mut start = 0;
         let mut quoted = false;
+        let mut cursor = Cursor::at_start_of(&whole);
         for (at, byte) in whole.text.bytes().enumerate() {
             quoted ^= byte == b'\'';
             if byte == b';' && !quoted {
-                statements.extend(part(&whole, start, at));
+                statements.extend(part(&whole, &mut cursor, start, at));
                 start = at + 1;
                 if whole.text[start..].trim_start().starts_with('*') {
                     return statements;
                 }
             }
         }
-        statements.extend(part(&whole, start, whole.text.len()));
+        statements.extend(part(&whole, &mut cursor, start, whole.text.len()));
         statements
     }
 }
 
+/// A place in a statement's source. It only moves forward, so each character is counted once.
+struct Cursor {
+    offset: usize,
+    line: u32,
+    /// The characters before it on its line.
+    indent: usize,
+}
+
+impl Cursor {
+    fn at_start_of(whole: &Statement) -> Self {
+        Self {
+            offset: 0,
+            line: whole.first_line,
+            indent: 0,
+        }
+    }
+
+    fn advance_to(&mut self, offset: usize, source: &str) {
+        for character in source[self.offset..offset].chars() {
+            if character == '\n' {
+                self.line = self.line.saturating_add(1);
+                self.indent = 0;
+            } else {
+                self.indent += 1;
+            }
+        }
+        self.offset = offset;
+    }
+}
+
 /// The statement between two offsets of the text, unless it is blank.
-fn part(whole: &Statement, start: usize, end: usize) -> Option<Statement> {
+fn part(whole: &Statement, cursor: &mut Cursor, start: usize, end: usize) -> Option<Statement> {
     let text = whole.text[start..end].trim();
     let start = end - whole.text[start..end].trim_start().len();
     let origins = &whole.origins[start..start + text.len()];
     let from = *origins.first()?;
     let to = origins.last()? + 1;
-    let (first_line, column, _) = whole.locate(start);
+    cursor.advance_to(from, &whole.source);
+    let indent = if cursor.indent <= MAX_INDENT {
+        cursor.indent
+    } else {
+        0
+    };
     Some(Statement {
-        source: " ".repeat(column - 1) + &whole.source[from..to],
-        first_line,
+        source: " ".repeat(indent) + &whole.source[from..to],
+        first_line: cursor.line,
         text: text.to_owned(),
         origins: origins
             .iter()
-            .map(|origin| origin - from + column - 1)
+            .map(|origin| origin - from + indent)
             .collect(),
     })
 }
@@ -280,6 +324,20 @@ mod tests {
                 [statement]
             );
         }
+    }
+
+    #[test]
+    fn a_line_of_many_statements_takes_memory_in_step_with_its_length() {
+        let line = "A;".repeat(16_000);
+        let sources = split(&line, 1).map(|statement| statement.source.len());
+        assert!(sources.sum::<usize>() < 2 * line.len());
+    }
+
+    #[test]
+    fn a_password_is_hidden_behind_a_text_that_only_looks_like_one() {
+        let statement = split("DESCR('PASSWORD(') PASSWORD('se)cret') X", 1).next();
+        let masked = statement.unwrap().masked_text();
+        assert_eq!(masked, format!("DESCR('PASSWORD({}) X", "*".repeat(21)));
     }
 
     #[test]
