@@ -38,6 +38,7 @@ struct Pass {
     left: VecDeque<(Subject, Extent, Bytes)>,
     /// The offset up to which the segment is done.
     done_to: u32,
+    /// The steps that a read has failed, since the last one in which all succeeded.
     failed_reads: u32,
 }
 
@@ -203,7 +204,11 @@ impl Compactor {
         let (examined, live) = host.with_engine(|engine| pin_next(engine, &pass.left));
         let pins: Vec<Pinned> = live.iter().map(|(pinned, _)| pinned.clone()).collect();
         let mut copies = Vec::new();
-        for ((pinned, fields), read) in live.iter().zip(self.reader.read(&pins)) {
+        let reads = self.reader.read(&pins);
+        if !reads.is_empty() && reads.iter().all(Result::is_ok) {
+            pass.failed_reads = 0;
+        }
+        for ((pinned, fields), read) in live.iter().zip(reads) {
             let Entry { record, mark } =
                 Entry::decode(fields).expect("it decoded when the pass began");
             let (body, is_damaged) = match read {
