@@ -88,6 +88,8 @@ impl State {
         }
         self.is_connected = true;
         self.settled_below = 1;
+        // The reply queue and its consumer are asked for again below.
+        self.replies_ended = None;
         for open in self.handles.values() {
             self.outbound.push(0, &open.request, Bytes::new());
         }

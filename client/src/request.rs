@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use keelmq_protocol::{CorrelId, Request, Response};
+use keelmq_protocol::{CorrelId, Quoted, Reason, Refusal, Request, Response};
 use tokio::sync::oneshot;
 
 use crate::queue::DEFAULT_MODEL;
@@ -20,7 +20,7 @@ impl Queue {
     /// Puts a request, and waits for the reply whose correlation id is the request's id.
     ///
     /// The reply travels through a temporary queue, so it is not persistent. `timeout` starts once
-    /// the request is stored.
+    /// the request is stored. Requests that wait at the same time cannot share a [`Message::sender_id`].
     ///
     /// ```
     /// # #[tokio::main]
@@ -55,17 +55,24 @@ impl Queue {
         let sender_id = message.descriptor.extension.sender_id();
         let put = shared.prepare_put(message).await?;
         let (requester, reply) = oneshot::channel();
-        let (stored, _forget_guard) = shared.with_state(|state| {
+        let (stored, mut awaited) = shared.with_state(|state| {
             if let Some(why) = &state.replies_ended {
                 return Err(why.clone().into());
+            }
+            if let Some(id) = sender_id.as_ref().filter(|id| state.requesters.contains_key(id)) {
+                let text = format!(
+                    "Another request with the sender's id {} still waits for its reply. Give each request an id of its own.",
+                    Quoted(&id.to_string())
+                );
+                return Err(Refusal::new(Reason::OBJECT_IN_USE, text).into());
             }
             let stored = put.send(state, self.target(None), None)?;
             let id = sender_id.unwrap_or(stored.id().into());
             state.requesters.insert(id.clone(), requester);
-            Ok::<_, Error>((stored, ForgetOnDrop { shared, id }))
+            Ok::<_, Error>((stored, AwaitedReply { shared, id, reply }))
         })?;
         stored.await?;
-        match tokio::time::timeout(timeout, reply).await {
+        match tokio::time::timeout(timeout, &mut awaited.reply).await {
             Ok(reply) => reply.map_err(|_| {
                 let state = shared.state.lock();
                 Error::OutcomeUnknown(
@@ -128,13 +135,23 @@ impl Drop for CloseOnDrop<'_> {
     }
 }
 
-struct ForgetOnDrop<'a> {
+/// Dropping it makes the driver discard the reply.
+struct AwaitedReply<'a> {
     shared: &'a Shared,
     id: CorrelId,
+    reply: oneshot::Receiver<Received>,
 }
 
-impl Drop for ForgetOnDrop<'_> {
+impl Drop for AwaitedReply<'_> {
     fn drop(&mut self) {
-        self.shared.state.lock().requesters.remove(&self.id);
+        self.reply.close();
+        let requesters = &mut self.shared.state.lock().requesters;
+        // Once the reply has come, a later request may be using the same id.
+        if requesters
+            .get(&self.id)
+            .is_some_and(oneshot::Sender::is_closed)
+        {
+            requesters.remove(&self.id);
+        }
     }
 }

@@ -266,6 +266,22 @@ async fn concurrent_requests_get_their_own_replies_and_a_late_one_is_discarded()
 }
 
 #[tokio::test]
+async fn a_second_request_with_the_same_id_is_refused_and_the_first_gets_its_reply() {
+    let broker = broker("DEFINE QLOCAL(ECHO)").await;
+    let (asking, serving) = (open(&broker, "ECHO").await, open(&broker, "ECHO").await);
+    let ask = || asking.request(Message::new("price?").sender_id("item-7"), PATIENCE);
+    let second = async {
+        let question = take(&serving).await;
+        assert_refused(ask().await, Reason::OBJECT_IN_USE, &["item-7"]);
+        question.reply("42").await.unwrap();
+        question.ack().await.unwrap();
+    };
+    let (first, ()) = tokio::join!(ask(), second);
+    assert_eq!(first.unwrap().body(), "42");
+    assert_eq!(figure(&broker, "ECHO", "curdepth").await, 0);
+}
+
+#[tokio::test]
 async fn a_client_on_tcp_neither_administers_nor_uses_system_queues() {
     let broker = broker("").await;
     let client = broker.connect().await.unwrap();
