@@ -22,7 +22,7 @@ use keelmq_protocol::{
 };
 pub use redelivery::{Backout, Counts, DeadLetterHeader, Failure, History};
 use serde::{Deserialize, Serialize};
-pub use session::{DedupEntry, SessionState};
+pub use session::{DedupEntry, DedupScope, SessionState};
 
 pub use crate::ids::Id;
 use crate::ids::{ChannelId, LinkId, ObjectId, QueueId, SessionKey, UnitId};

@@ -101,14 +101,49 @@ impl DedupEntry {
         format!("{topic:?} {id}").into()
     }
 
-    /// Splits a key into the queue's address or the quoted topic, and the id.
-    pub fn split_key(key: &str) -> (&str, &str) {
-        let end = if key.starts_with('"') {
-            key.rfind("\" ").map(|quote| quote + 1)
-        } else {
-            key.find(' ')
+    /// Splits a key into what it was made from.
+    pub fn split_key(key: &str) -> (DedupScope<'_>, &str) {
+        match key.strip_prefix('"').and_then(unquote) {
+            Some((topic, rest)) => (DedupScope::Topic(topic), rest.get(1..).unwrap_or_default()),
+            None => {
+                let (queue, id) = key.split_once(' ').unwrap_or(("", key));
+                (DedupScope::Queue(queue), id)
+            }
+        }
+    }
+}
+
+/// The destination within which a deduplication id is unique.
+#[derive(Debug, PartialEq, Eq)]
+pub enum DedupScope<'a> {
+    /// Its address.
+    Queue(&'a str),
+    Topic(String),
+}
+
+/// Reads what `{:?}` wrote for a string, after its opening quote. Also returns what follows the closing one.
+fn unquote(mut rest: &str) -> Option<(String, &str)> {
+    let mut text = String::new();
+    loop {
+        let (plain, special) = rest.split_at(rest.find(['"', '\\'])?);
+        text.push_str(plain);
+        let Some(escaped) = special.strip_prefix('\\') else {
+            return Some((text, &special[1..]));
         };
-        end.map_or(("", key), |end| (&key[..end], &key[end + 1..]))
+        let (letter, after) = escaped.split_at_checked(1)?;
+        rest = after;
+        text.push(match letter {
+            "0" => '\0',
+            "n" => '\n',
+            "r" => '\r',
+            "t" => '\t',
+            "u" => {
+                let (digits, after) = after.strip_prefix('{')?.split_once('}')?;
+                rest = after;
+                char::from_u32(u32::from_str_radix(digits, 16).ok()?)?
+            }
+            itself => itself.chars().next()?,
+        });
     }
 }
 
@@ -117,6 +152,20 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+
+    #[test]
+    fn a_deduplication_key_splits_into_what_it_was_made_from() {
+        let id = "a\" b";
+        for topic in ["prices", "cafe\u{301}/\" \\x\t"] {
+            let key = DedupEntry::key_for_topic(topic, id);
+            assert_eq!(
+                DedupEntry::split_key(&key),
+                (DedupScope::Topic(topic.to_owned()), id)
+            );
+        }
+        let key = DedupEntry::key_for_queue("Q@QM", id);
+        assert_eq!(DedupEntry::split_key(&key), (DedupScope::Queue("Q@QM"), id));
+    }
 
     #[test]
     fn it_agrees_with_a_set_and_stays_small() {

@@ -12,7 +12,7 @@ use crate::engine::routing::{self, Destination, Route};
 use crate::engine::store::{Store, WORK_PER_HOLD};
 use crate::engine::timers::Timer;
 use crate::ids::UnitId;
-use crate::journal::{DedupEntry, Record};
+use crate::journal::{DedupEntry, DedupScope, Record};
 
 /// The most ids that one queue manager remembers.
 const MAX_ENTRIES: usize = 2_000_000;
@@ -137,10 +137,8 @@ impl DedupReview {
 }
 
 fn route_of(catalog: &Catalog, key: &str) -> Option<Route> {
-    let (destination, _) = DedupEntry::split_key(key);
-    if destination.starts_with('"') {
-        routing::resolve_topic(catalog, &serde_json::from_str::<String>(destination).ok()?).ok()
-    } else {
-        routing::resolve(catalog, &destination.into()).ok()
+    match DedupEntry::split_key(key).0 {
+        DedupScope::Topic(topic) => routing::resolve_topic(catalog, &topic).ok(),
+        DedupScope::Queue(address) => routing::resolve(catalog, &address.into()).ok(),
     }
 }
