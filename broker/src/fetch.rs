@@ -15,6 +15,8 @@ pub enum FetchError {
     Damaged,
     #[error("it was removed, and its space reused, while it waited for a slow reader")]
     Gone,
+    #[error("the broker is stopping")]
+    Stopping,
 }
 
 impl FetchError {
@@ -22,7 +24,9 @@ impl FetchError {
     pub fn is_damage(&self) -> bool {
         !matches!(
             self,
-            Self::Gone | Self::Storage(Error::Io { action: "open", .. } | Error::Closed)
+            Self::Gone
+                | Self::Stopping
+                | Self::Storage(Error::Io { action: "open", .. } | Error::Closed)
         )
     }
 }
@@ -73,7 +77,7 @@ pub fn read(
                     .with_engine(|engine| engine.locate(record.subject))
                     .ok_or(FetchError::Gone)?;
                 if !host.wait_for(moved.extent().end()) {
-                    return Err(Error::Closed.into());
+                    return Err(FetchError::Stopping);
                 }
                 read = reader.read(&[moved]).remove(0);
             }

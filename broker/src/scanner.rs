@@ -21,7 +21,7 @@ pub fn step(host: &mut impl Host, reader: &Reader) -> Result<bool, FetchError> {
 
 fn find_matches(host: &mut impl Host, reader: &Reader, scan: &Scan) -> Result<Vec<Id>, FetchError> {
     if !host.wait_for(scan.after) {
-        return Err(keelmq_storage::Error::Closed.into());
+        return Err(FetchError::Stopping);
     }
     let mut matches = Vec::new();
     let mut logged = Vec::new();

@@ -55,7 +55,7 @@ pub fn from_json(
                     .as_str()
                     .map_or_else(|| json.to_string(), str::to_owned);
                 let value = PropertyType::named(kind).and_then(|kind| kind.parse(&text));
-                value.ok_or("it is no value of the type in property_types")
+                value.ok_or("it is not a value of the type in property_types")
             }
         };
         match value {

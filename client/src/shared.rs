@@ -91,7 +91,7 @@ impl State {
         room: Option<OwnedSemaphorePermit>,
     ) -> Result<Pending, Error> {
         if self.version < VERSION_2 && request.needs_version_2() {
-            let text = "The broker runs an older release, which has no selectors, typed properties, subjects or senders' ids. Upgrade the broker.";
+            let text = "The broker runs an older release, which has no selectors, typed properties, subjects, senders' ids, imports or moves. Upgrade the broker.";
             return Err(Refusal::new(Reason::FUNCTION_NOT_SUPPORTED, text).into());
         }
         let idempotence = Idempotence::of(&request);

@@ -33,7 +33,7 @@ reasons! {
     2003 BACKED_OUT true "The unit of work was rolled back.";
     2009 CONNECTION_BROKEN true "The connection was lost.";
     2010 DATA_LENGTH_ERROR false "The body is longer than the MAXMSGL of the client's channel.";
-    2013 EXPIRY_ERROR false "The expiry is zero.";
+    2013 EXPIRY_ERROR false "The expiry is zero, or comes before the end of the delay.";
     2016 GET_INHIBITED true "The queue has GET(DISABLED).";
     2017 HANDLE_NOT_AVAILABLE true "The connection has MAXHANDS queues open.";
     2018 HCONN_ERROR false "The client is closed, or is not the one that the handle belongs to.";
@@ -56,7 +56,7 @@ reasons! {
     2052 Q_DELETED false "The queue was deleted under the handle.";
     2053 Q_FULL true "The queue holds MAXDEPTH messages.";
     2055 Q_NOT_EMPTY false "The queue still holds messages.";
-    2056 Q_SPACE_NOT_AVAILABLE true "The broker's disk is full.";
+    2056 Q_SPACE_NOT_AVAILABLE true "The disk, the log or the queue has no room.";
     2058 Q_MGR_NAME_ERROR false "The broker that answered is another queue manager.";
     2082 UNKNOWN_ALIAS_BASE_Q false "The alias's TARGET does not exist.";
     2085 UNKNOWN_OBJECT_NAME false "No object has this name.";

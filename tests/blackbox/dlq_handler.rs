@@ -48,7 +48,7 @@ ACTION(FWD) FWDQ(PARKED)";
     assert!(
         ran.status == 0
             && ran.out.lines().count() == 5
-            && ran.err.contains("The last of 5 attempts failed"),
+            && ran.err.contains("Attempt 5 of 5 failed"),
         "{ran:?}"
     );
     let holds = |queue| {

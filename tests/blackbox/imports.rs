@@ -206,7 +206,7 @@ async fn a_malformed_file_is_refused_with_its_line_and_nothing_of_it_is_stored()
     for (file, says) in [
         ("N\nX 41\nN\nX 414", "odd number"),
         ("N\nX 41\nN\nX 41ZZ", "other than hexadecimal"),
-        ("N\nX 41\n\nA ABC 1", "'ABC' is no field"),
+        ("N\nX 41\n\nA ABC 1", "'ABC' is not a field"),
         ("N\nX 41\n\nA PRI 1", "cut short"),
         ("N\nX 41\nN\nS \"open", "never closed"),
         (

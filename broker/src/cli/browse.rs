@@ -13,7 +13,7 @@ use super::print;
 pub struct Args {
     /// The queue. Names are case-sensitive
     queue: String,
-    /// Print at most so many [default: all]
+    /// Print at most N messages [default: all]
     #[arg(long, value_name = "N")]
     count: Option<u64>,
     /// Only the message with this id

@@ -283,7 +283,7 @@ impl Handler {
                 }
                 (None, _) => writeln!(std::io::stdout(), "Retried {what}.")?,
                 (Some(why), _) if is_last => print_notice(format_args!(
-                    "The last of {} attempts failed for {what}: {why}",
+                    "Attempt {0} of {0} failed for {what}: {why}",
                     rule.attempts
                 )),
                 (Some(_), _) => {}

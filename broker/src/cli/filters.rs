@@ -20,7 +20,7 @@ pub struct Filters {
     meant_for: Option<String>,
     #[command(flatten)]
     pub selector: SelectorArg,
-    /// At most so many
+    /// At most N messages
     #[arg(long, value_name = "N")]
     pub count: Option<usize>,
 }
@@ -53,7 +53,7 @@ impl Filters {
 
 #[derive(clap::Args)]
 pub struct Pace {
-    /// At most so many a second
+    /// At most N messages a second
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rate: Option<u32>,
     /// Say what would happen, and change nothing

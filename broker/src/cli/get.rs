@@ -36,7 +36,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct TakeArgs {
-    /// Take up to so many
+    /// Take up to N messages
     #[arg(long, value_name = "N", conflicts_with = "all", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
     /// Go on until the queue has been empty for --wait

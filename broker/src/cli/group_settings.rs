@@ -75,7 +75,7 @@ pub fn group_config(settings: &Settings) -> anyhow::Result<Option<GroupConfig>> 
 fn parse_member(entry: &str) -> anyhow::Result<MemberAddress> {
     let misspelt = || {
         format!(
-            "{} is no member. Write NAME=HOST:PORT, such as mq-0=mq-0.example.com:9414",
+            "{} is not a member's address. Write NAME=HOST:PORT, such as mq-0=mq-0.example.com:9414",
             Quoted(entry)
         )
     };

@@ -126,7 +126,7 @@ impl Destination {
         let Some(address) = &self.address else {
             return Ok(());
         };
-        let client = target.connect("replay").await?;
+        let client = target.connect("route").await?;
         let mut steps = client.route(address.clone()).await?;
         _ = client.close().await;
         let local_queue = steps
@@ -286,9 +286,9 @@ async fn list(queue: &Queue, args: &Args, job: &Job) -> anyhow::Result<Listing> 
 /// Follows the routes, and says which of them it could not follow in time.
 async fn trace_all(destinations: &mut [Destination], target: &Target) {
     const AT_ONCE: usize = 8;
-    const PATIENCE: Duration = Duration::from_secs(3);
+    const TIMEOUT: Duration = Duration::from_secs(3);
     let trace = async |destination: &mut Destination| {
-        let traced = tokio::time::timeout(PATIENCE, destination.trace(target)).await;
+        let traced = tokio::time::timeout(TIMEOUT, destination.trace(target)).await;
         if let Some(address) = &destination.address
             && !matches!(traced, Ok(Ok(())))
         {

@@ -27,7 +27,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
     after_help = "SIGTERM and Ctrl-C stop it cleanly, and SIGHUP reads its certificates again. KEELMQ_LOG=debug logs each connection."
 )]
 pub struct Args {
-    /// A TOML file with any of these flags as keys. A flag or a variable overrides its key
+    /// A TOML file with any of these flags as keys. A flag or a variable overrides its key, but --mqsc and --http-host add to theirs
     #[arg(long, env = "KEELMQ_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]

@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
 /// A socket that nobody reads must not keep the service from handling its signals.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub const READY: &str = "READY=1";
 pub const STOPPING: &str = "STOPPING=1";
@@ -27,7 +27,7 @@ pub fn notify(states: &[&str]) -> std::io::Result<()> {
     };
     let notice = states.join("\n") + "\n";
     let sender = UnixDatagram::unbound()?;
-    sender.set_write_timeout(Some(PATIENCE))?;
+    sender.set_write_timeout(Some(TIMEOUT))?;
     sender.send_to_addr(notice.as_bytes(), &address).map(drop)
 }
 

@@ -26,7 +26,7 @@ const TEMPORARY_FAILURE: i32 = 75;
 /// may keep the pipe open.
 const STDERR_DEADLINE: Duration = Duration::from_millis(250);
 /// A message that lacks one of these must not inherit it from an outer worker.
-const OPTIONAL_FIELDS: &str = "PROPERTY_TYPES SENDER_ID SUBJECT KEY_SEQUENCE AMQP_BODY CORREL_ID KEY TOPIC RETAINED REPLY_TO CONTENT_TYPE EXPIRES_AT DUE_AT LAST_ERROR REPORT USER DESTINATION DEAD_LETTER";
+const OPTIONAL_FIELDS: &str = "PROPERTY_TYPES SENDER_ID SUBJECT KEY_SEQUENCE AMQP_BODY CORREL_ID KEY TOPIC RETAINED REPLY_TO CONTENT_TYPE EXPIRES_AT EXPIRED DUE_AT LAST_ERROR REPORT REPORT_OPTIONS USER DESTINATION DEAD_LETTER";
 
 #[derive(clap::Args)]
 #[command(
@@ -36,12 +36,12 @@ const OPTIONAL_FIELDS: &str = "PROPERTY_TYPES SENDER_ID SUBJECT KEY_SEQUENCE AMQ
 pub struct Args {
     /// The queue. Names are case-sensitive
     queue: String,
-    /// So many programs run at once
+    /// Run up to N programs at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=4096))]
     workers: u16,
     #[command(flatten)]
     selector: SelectorArg,
-    /// End after so many deliveries
+    /// End after N deliveries
     #[arg(long, value_name = "N")]
     count: Option<u64>,
     /// End once no message is ready, held or waiting for a retry

@@ -96,7 +96,7 @@ impl Engine {
         let new = Object::new(self.store.new_id(), *kind, name.clone(), attributes);
         let mut notes = Vec::new();
         if let Some(subscription) = new.as_subscription()
-            && !new.is_pattern()
+            && !new.is_default_object()
         {
             let checked = subscriptions::check(&mut self.store, subscription, false)?;
             notes.extend(subscriptions::create(&mut self.store, checked));

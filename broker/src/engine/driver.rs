@@ -226,13 +226,13 @@ impl Engine {
     }
 
     /// The driver could not make a channel's connection, or has lost it.
-    pub fn lose_session(&mut self, connection: ConnectionId, why: Refusal) {
+    pub fn lose_channel_connection(&mut self, connection: ConnectionId, why: Refusal) {
         self.channels
             .lose_connection(&mut self.store, connection, why);
     }
 
     /// Ends a channel's connection from this end, and tells the other why.
-    pub fn fail_session(&mut self, connection: ConnectionId, why: Refusal) {
+    pub fn fail_channel_connection(&mut self, connection: ConnectionId, why: Refusal) {
         self.channels
             .fail_connection(&mut self.store, connection, why);
     }

@@ -62,7 +62,9 @@ fn objects(lender: &mut impl Lender, peer: &Peer, query: &Query) -> Result<Repor
         Pattern::Prefix(stem) => {
             // A default object, which DEFINE copies from, never runs. Its status would only be noise.
             let is_noise = |object: &Object| {
-                query.view == View::Status && namespace != Namespace::Queue && object.is_pattern()
+                query.view == View::Status
+                    && namespace != Namespace::Queue
+                    && object.is_default_object()
             };
             let twins = (namespace == Namespace::Channel).then_some(Namespace::ClientChannel);
             for namespace in [namespace].into_iter().chain(twins) {

@@ -409,7 +409,7 @@ fn name(word: &Word, subject: Subject, may_be_generic: bool) -> Result<String, S
         Subject::Table(Table::Rules) => check_name(&name.replace('*', "A")).map_err(|why| {
             SyntaxError::new(
                 value.at,
-                format!("{} is no pattern for channels: {why}.", Quoted(name)),
+                format!("{} is not a pattern for channels: {why}.", Quoted(name)),
             )
         })?,
         _ => {}

@@ -15,7 +15,7 @@ pub const OF_QMGR: &[Attribute] = &[
     row("SSLKEYR", Text(1024), "", "The folder with ca.crt, and the broker's own certificate and key. Blank is tls in the data folder."),
     row("CERTLABL", Text(64), "", "The certificate is this name with .crt, and its key with .key. Blank is tls."),
     row("MAXCONNS", Number(1, MANY), "10000", "The most connections. Past it, 2025. An administrator on the socket is exempt."),
-    row("MAXCONNIP", Number(1, MANY), "1000", "The most from one address, other than 127.0.0.1 and ::1."),
+    row("MAXCONNIP", Number(1, MANY), "1000", "The most connections from one address, other than 127.0.0.1 and ::1."),
 ];
 
 #[rustfmt::skip]

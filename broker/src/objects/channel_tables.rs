@@ -50,7 +50,7 @@ pub const SVRCONN: &[Attribute] = &[
     DESCR,
     row("MAXMSGL", Size(0, MAX_BODY as u64), "4194304", "The longest body that its clients put or get, or 0 for the queue manager's. Past it, 2010."),
     row("SHARECNV", Number(0, MANY), "10", "The clones of one client share its connection without limit.").role(Role::NoEffect),
-    row("MAXINSTC", Number(0, MANY), "999999999", "The most from one address."),
+    row("MAXINSTC", Number(0, MANY), "999999999", "The most clients at once from one address."),
     row("MAXINST", Number(0, MANY), "999999999", "The most clients at once. Past it, 2537."),
     row("HBINT", Number(0, 999_999), "300", "The most seconds between heartbeats that a client is granted. 0 leaves it to the client."),
 ];

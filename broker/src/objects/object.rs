@@ -129,7 +129,7 @@ impl Object {
     }
 
     /// Whether it is the supplied object from which DEFINE copies. Such an object never runs, and may lack anything.
-    pub fn is_pattern(&self) -> bool {
+    pub fn is_default_object(&self) -> bool {
         self.kind.default_object() == Some(&self.name)
     }
 

@@ -58,7 +58,9 @@ pub fn check_rule(profile: &str, given: &Attributes, action: RuleAction) -> Resu
         .names()
         .find(|name| !own_names.contains(name) && !given.text(name).is_empty())
     {
-        return Err(format!("{name} is no part of a rule of TYPE({rule_type})."));
+        return Err(format!(
+            "{name} is not part of a rule of TYPE({rule_type})."
+        ));
     }
     if rule_type == "BLOCKADDR" && profile != "*" {
         return Err("TYPE(BLOCKADDR) applies to all channels. Write CHLAUTH('*').".to_owned());

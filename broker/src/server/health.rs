@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 /// A write, or the gap between two ticks of the timers, may take this long.
-const PATIENCE: Duration = Duration::from_secs(5);
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 /// An optional moment of uptime, to the millisecond.
 #[derive(Default)]
@@ -21,11 +21,11 @@ impl Moment {
         self.0.store(stored, Ordering::Relaxed);
     }
 
-    /// The seconds since the moment, if they are more than [`PATIENCE`].
+    /// The seconds since the moment, if they are more than [`STUCK_AFTER`].
     fn seconds_overdue(&self, now: Duration) -> Option<u64> {
         let millis = self.0.load(Ordering::Relaxed).checked_sub(1)?;
         let age = now.saturating_sub(Duration::from_millis(millis));
-        (age > PATIENCE).then_some(age.as_secs())
+        (age > STUCK_AFTER).then_some(age.as_secs())
     }
 }
 

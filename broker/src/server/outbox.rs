@@ -148,9 +148,7 @@ impl Outbox {
         };
         match reading.await {
             Ok(records) => self.fetched.extend(records),
-            Err(_) => self
-                .fetched
-                .push_back(Err(keelmq_storage::Error::Closed.into())),
+            Err(_) => self.fetched.push_back(Err(FetchError::Stopping)),
         }
         self.reading = None;
     }

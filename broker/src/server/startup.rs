@@ -17,7 +17,7 @@ use crate::engine::{Engine, Promotion, Replica};
 
 /// An empty file in the data folder, which says that there must be a log beside it.
 const USED_MARK: &str = "has-log";
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// An engine that is ready to serve, and the parts of its log that it does not own.
 pub struct Recovered {
@@ -135,8 +135,8 @@ pub fn lock_folder(path: &Path) -> Result<Folder, Error> {
     let started = Instant::now();
     loop {
         match Folder::lock(path) {
-            Err(Error::Locked { .. }) if started.elapsed() < LOCK_PATIENCE => {
-                std::thread::sleep(LOCK_PATIENCE / 100)
+            Err(Error::Locked { .. }) if started.elapsed() < LOCK_TIMEOUT => {
+                std::thread::sleep(LOCK_TIMEOUT / 100)
             }
             locked => return locked,
         }

@@ -167,10 +167,7 @@ impl Frames {
             if header.is_closing() && !frames.is_empty() {
                 break;
             }
-            if header.is_closing()
-                || header.index != index
-                || index > indexes.start && frames.is_empty()
-            {
+            if header.is_closing() || header.index != index {
                 return Err(damaged(disk, at, "a frame is out of sequence"));
             }
             if index >= indexes.start {

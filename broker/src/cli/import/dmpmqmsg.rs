@@ -185,7 +185,7 @@ fn read_field(content: &[u8], descriptor: &mut Mqmd) -> anyhow::Result<()> {
         "OFF" => descriptor.offset = number()?,
         "MSF" => descriptor.flags = number()?,
         "VER" | "ORL" => _ = number()?,
-        _ => bail!("{} is no field of a message descriptor", Quoted(&code)),
+        _ => bail!("{} is not a field of a message descriptor", Quoted(&code)),
     }
     Ok(())
 }

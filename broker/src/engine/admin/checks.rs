@@ -28,7 +28,7 @@ pub fn check_definition(
     if let Some(subscription) = new.as_subscription() {
         subscription.selector.clone()?;
     }
-    if new.is_pattern() {
+    if new.is_default_object() {
         let has_topic = new.as_topic().is_some_and(|topic| !topic.string.is_empty())
             || new
                 .as_subscription()
@@ -92,7 +92,7 @@ pub fn check_changed_subscription(new: Object, old: &Object) -> Result<Object, R
     let (Some(changed), Some(old), false) = (
         new.as_subscription(),
         old.as_subscription(),
-        old.is_pattern(),
+        old.is_default_object(),
     ) else {
         return Ok(new);
     };

@@ -115,7 +115,7 @@ impl<'a> Inspector<'a> {
     /// The listeners that start with the broker.
     pub fn automatic_listeners(self) -> Vec<String> {
         let is_automatic = |object: &&Object| {
-            !object.is_pattern()
+            !object.is_default_object()
                 && object.check_built().is_ok()
                 && matches!(&object.config, Config::Listener(listener) if listener.starts_with_broker)
         };

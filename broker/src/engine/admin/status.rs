@@ -37,7 +37,7 @@ pub fn collect_status(lender: &mut impl Lender, peer: &Peer) -> Result<Status, R
         |inspector, object| {
             let Some(channel) = object
                 .as_channel()
-                .filter(|_| object.kind.unbuilt().is_none() && !object.is_pattern())
+                .filter(|_| object.kind.unbuilt().is_none() && !object.is_default_object())
             else {
                 return;
             };
@@ -205,7 +205,9 @@ impl Inspector<'_> {
     }
 
     fn blocking_subscription(self, object: &Object) -> Option<BlockingSubscription> {
-        let subscription = object.as_subscription().filter(|_| !object.is_pattern())?;
+        let subscription = object
+            .as_subscription()
+            .filter(|_| !object.is_default_object())?;
         Some(BlockingSubscription {
             cause: publish::obstacle(&self.engine.store, subscription)?.text,
             name: subscription.name.to_owned(),

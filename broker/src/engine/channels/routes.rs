@@ -32,7 +32,7 @@ pub enum Onward {
     /// On a connection of its own, so that a stopped channel answers too.
     Call { partner: Partner, join: Box<Signal> },
     /// Over the channel's connection, because only the other end can call.
-    Session(ConnectionId),
+    Connection(ConnectionId),
 }
 
 impl Channels {
@@ -43,7 +43,7 @@ impl Channels {
                 join: Box::new(join_signal(store, channel, Intent::Probe)),
             });
         }
-        self.connections_of(channel.id).pop().map(Onward::Session).ok_or_else(|| {
+        self.connections_of(channel.id).pop().map(Onward::Connection).ok_or_else(|| {
             let text = format!("{channel} has no CONNAME, and its partner is not connected. Start the channel from the other end.");
             Refusal::new(Reason::CHANNEL_NOT_AVAILABLE, text)
         })

@@ -171,7 +171,7 @@ fn check_owner(peer: &Peer, subscription: SubscriptionDef) -> Result<(), Refusal
     // A shared subscription is its first user's too, because its messages would otherwise go to a stranger.
     let is_owner = (subscription.is_made_by_client || !peer.user.is_empty())
         && subscription.user == *peer.user;
-    if subscription.object.is_pattern() || !(peer.administers || is_owner) {
+    if subscription.object.is_default_object() || !(peer.administers || is_owner) {
         return Err(Refusal::new(
             Reason::NOT_AUTHORIZED,
             format!("{subscription} is somebody else's. Choose another name."),

@@ -47,7 +47,9 @@ async fn call(connection: Connection, Dial { partner, user, .. }: Dial, routes: 
             run(dialled.wire, connection, routes).await;
             drop(dialled.reservation);
         }
-        Some(Err(why)) => engine.with_engine(|engine| engine.lose_session(connection.id(), why)),
+        Some(Err(why)) => {
+            engine.with_engine(|engine| engine.lose_channel_connection(connection.id(), why))
+        }
         None => {}
     }
 }
@@ -126,8 +128,10 @@ async fn run<S: Socket>(wire: Wire<S>, connection: Connection, routes: Arc<Route
     let mut socket = SocketLoop::new(wire, channel, connection);
     match Ending::of(socket.run().await, engine.qmgr_name()) {
         Ending::ClosedByEngine => {}
-        Ending::Fault(why) => engine.with_engine(|engine| engine.fail_session(id, why)),
-        Ending::Lost(why) => return engine.with_engine(|engine| engine.lose_session(id, why)),
+        Ending::Fault(why) => engine.with_engine(|engine| engine.fail_channel_connection(id, why)),
+        Ending::Lost(why) => {
+            return engine.with_engine(|engine| engine.lose_channel_connection(id, why));
+        }
     }
     if socket
         .drain(LINGER, |connection| connection.closed().is_some())

@@ -20,7 +20,7 @@ use crate::server::port::Admitted;
 use crate::server::shared_engine::SharedEngine;
 
 /// How long to wait for the rest of a route. Each further broker waits less, so the one nearest to a fault reports it.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const LESS_PER_HOP: Duration = Duration::from_millis(400);
 /// The most questions from other brokers that are followed at once.
 const MAX_QUESTIONS: usize = 256;
@@ -104,7 +104,7 @@ impl Routes {
     ) -> Steps {
         let id = fastrand::u64(..);
         let asking = self.send_question(engine, onward, Question { id, address, hops });
-        let patience = PATIENCE.saturating_sub(LESS_PER_HOP * hops.into());
+        let patience = TIMEOUT.saturating_sub(LESS_PER_HOP * hops.into());
         let answer = tokio::time::timeout(patience, asking).await;
         self.waiting.lock().remove(&id);
         let steps = answer.map_err(|_| unanswered("did not answer in time"))??;
@@ -119,7 +119,7 @@ impl Routes {
     ) -> Steps {
         let (partner, join) = match onward {
             Onward::Call { partner, join } => (partner, join),
-            Onward::Session(connection) => {
+            Onward::Connection(connection) => {
                 return self.ask_on_channel(engine, connection, question).await;
             }
         };
@@ -186,7 +186,7 @@ impl Routes {
         channel: &str,
     ) {
         let Ok(Some(ChannelFrame::Trace { id, address, hops })) =
-            tokio::time::timeout(PATIENCE, next_frame(&mut wire)).await
+            tokio::time::timeout(TIMEOUT, next_frame(&mut wire)).await
         else {
             return;
         };

@@ -76,8 +76,9 @@ pub async fn mqsc(
 ) -> Result<Json<Value>, Failure> {
     requester.check_qmgr(&qmgr)?;
     let (body, _) = site.read_body(body, MAX_SCRIPT).await?;
-    let call = serde_json::from_slice(&body)
-        .map_err(|error| Failure::bad_request(format!("The body is no command: {error}.")))?;
+    let call = serde_json::from_slice(&body).map_err(|error| {
+        Failure::bad_request(format!("The body is not a valid command: {error}."))
+    })?;
     let items = match call {
         Call::Text { parameters } => {
             text_items(run(&site, requester, parameters.command, OutputFormat::Text).await?)
@@ -250,7 +251,7 @@ fn keyword(text: &str) -> Result<String, Failure> {
             .all(|character| character.is_ascii_alphanumeric())
     {
         return Err(Failure::bad_request(format!(
-            "{} is no keyword.",
+            "{} is not a keyword.",
             Quoted(text)
         )));
     }

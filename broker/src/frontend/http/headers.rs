@@ -57,7 +57,7 @@ impl Version {
 pub fn parse_message_id(text: &str) -> Result<MessageId, Failure> {
     text.trim_start_matches("ID:").parse().map_err(|_| {
         Failure::bad_request(format!(
-            "{} is no message id, which has 48 hexadecimal digits.",
+            "{} is not a message id, which has 48 hexadecimal digits.",
             Quoted(text)
         ))
     })

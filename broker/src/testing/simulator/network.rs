@@ -98,7 +98,9 @@ impl World {
         self.reached.broken_links += 1;
         wire.is_cut = true;
         match wire.ends[0].session.filter(|_| self.random.bool()) {
-            Some(session) => self.with_engine(0, |engine| engine.lose_session(session, broken())),
+            Some(session) => self.with_engine(0, |engine| {
+                engine.lose_channel_connection(session, broken())
+            }),
             None => wire.ends.iter_mut().for_each(|end| {
                 end.on_its_way
                     .truncate(self.random.usize(..=end.on_its_way.len()))
@@ -127,7 +129,9 @@ impl World {
             let session = end.session;
             wire.finish(side);
             return session.into_iter().for_each(|session| {
-                self.with_engine(side, |engine| engine.lose_session(session, broken()))
+                self.with_engine(side, |engine| {
+                    engine.lose_channel_connection(session, broken())
+                })
             });
         }
         let count = end.on_its_way.len().min(1 << self.random.u8(5..20));

@@ -249,7 +249,7 @@ impl Node {
         self.relocations += u64::from(is_recycled);
         match fetch::read(self, &reader, std::slice::from_ref(logged)).remove(0) {
             Ok(record) => Some(record),
-            Err(FetchError::Gone | FetchError::Storage(Error::Closed)) if is_recycled => None,
+            Err(FetchError::Gone | FetchError::Stopping) if is_recycled => None,
             Err(error) => panic!("a message cannot be read, because {error}"),
         }
     }

@@ -259,8 +259,8 @@ impl Queue {
 
     /// Some message, whatever its status.
     pub fn any(&self) -> Option<Slot> {
-        let lines = [&self.ready, &self.expired, &self.unavailable, &self.damaged];
-        lines
+        let collections = [&self.ready, &self.expired, &self.unavailable, &self.damaged];
+        collections
             .into_iter()
             .find_map(|ordered| ordered.order.first())
             .or(self.pending.first().copied())
@@ -316,10 +316,10 @@ impl Queue {
                 .filter(|slot| messages[*slot].place > place && is_shown(slot))
                 .collect()
         } else {
-            let lines = [&self.ready, &self.expired, &self.unavailable]
+            let collections = [&self.ready, &self.expired, &self.unavailable]
                 .into_iter()
                 .chain(with_damaged.then_some(&self.damaged));
-            lines
+            collections
                 .flat_map(|ordered| {
                     ordered.after(place, selector.correl_id.as_ref(), count, messages)
                 })

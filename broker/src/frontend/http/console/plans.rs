@@ -200,7 +200,7 @@ pub async fn make(
 ) -> Result<Json<Value>, Failure> {
     let (body, _) = site.read_body(body, MAX_REQUEST).await?;
     let Request { action, choice } = serde_json::from_slice(&body)
-        .map_err(|error| Failure::bad_request(format!("The body is no plan: {error}.")))?;
+        .map_err(|error| Failure::bad_request(format!("The body is not a valid plan: {error}.")))?;
     let action = action.into_redrive()?;
     super::open_existing(&mut requester, &queue, None).await?;
     let (before, resolved) = requester.caller().engine().with_engine(|engine| {

@@ -28,7 +28,7 @@ impl Repeats {
         if seen.contains(&id) {
             return Err(Failure::new(
                 StatusCode::CONFLICT,
-                "The broker's answer was lost.",
+                "The broker's answer was lost, and the request was not run again.",
             ));
         }
         if seen.len() == REMEMBERED {
