@@ -237,6 +237,7 @@ pub struct QueueStatus {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BlockingSubscription {
     pub name: String,
+    /// Of the publications that fail. It is a topic object's string if only that topic's do.
     pub filter: String,
     pub cause: String,
 }

@@ -140,7 +140,12 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
         "IMPORT_MISMATCH (9025): A longer file with the same first message was imported here, so nothing of this one was stored. To store it, give it another name with --name."
     );
     let mut err = std::io::stderr().lock();
-    writeln!(err, "Imported {} of {count} messages.", pipeline.stored)?;
+    let plural = if count == 1 { "" } else { "s" };
+    writeln!(
+        err,
+        "Imported {} of {count} message{plural}.",
+        pipeline.stored
+    )?;
     if pipeline.stored < count {
         writeln!(
             err,

@@ -158,7 +158,7 @@ fn stopped_channel(channel: &ChannelStatus) -> Option<Finding> {
     } = channel;
     let start = format!("Run START CHANNEL({}).", in_mqsc(name));
     let next_step = match status.as_str() {
-        "STOPPED" if last_error.contains("Run START") => last_error.clone(),
+        "STOPPED" if last_error.contains("START CHANNEL(") => last_error.clone(),
         "STOPPED" => format!("{last_error} {start}"),
         "RETRYING" | "PAUSED" => last_error.clone(),
         "INACTIVE" if *waiting > 0 && channel.r#type == "SDR" => start,

@@ -208,10 +208,11 @@ impl Inspector<'_> {
         let subscription = object
             .as_subscription()
             .filter(|_| !object.is_default_object())?;
+        let (filter, why) = publish::obstacle(&self.engine.store, subscription)?;
         Some(BlockingSubscription {
-            cause: publish::obstacle(&self.engine.store, subscription)?.text,
+            cause: why.text,
             name: subscription.name.to_owned(),
-            filter: subscription.filter.to_string(),
+            filter,
         })
     }
 

@@ -11,7 +11,7 @@ use keelmq_protocol::{Quoted, Reason, Refusal};
 use super::dead_letters::{self, Undeliverable};
 use super::placement::{self, Body, Candidate, InUnit, NewMessage, Placement};
 use super::{retained, storing, streaming};
-use crate::engine::catalog::{Catalog, Lineage, filter_stem};
+use crate::engine::catalog::{Catalog, Filters, Lineage, filter_stem};
 use crate::engine::env::{Counter, News};
 use crate::engine::routing::{self, Route};
 use crate::engine::store::{OWN_FIELDS, Store, Write};
@@ -87,12 +87,35 @@ pub fn plan(store: &mut Store, publication: &Publication) -> Result<Vec<Copy>, R
     Ok(copies)
 }
 
-/// Why this subscription makes every persistent publication that it matches fail, if it does.
-pub fn obstacle(store: &Store, subscription: SubscriptionDef) -> Option<Refusal> {
-    let lineage = store.catalog().lineage(&filter_stem(&subscription.filter));
-    Plan::default()
-        .copy_for(store, subscription, &lineage, Candidate::new(0, true))
-        .err()
+/// The filter of the persistent publications that this subscription makes fail, and why, if it does.
+pub fn obstacle(store: &Store, subscription: SubscriptionDef) -> Option<(String, Refusal)> {
+    /// It runs under the lock, for every subscription that is full.
+    const MAX_TOPICS: usize = 64;
+    let catalog = store.catalog();
+    let copy_under = |lineage: &Lineage| {
+        Plan::default().copy_for(store, subscription, lineage, Candidate::new(0, true))
+    };
+    let stem = filter_stem(&subscription.filter);
+    match copy_under(&catalog.lineage(&stem)) {
+        Err(why) => return Some((subscription.filter.to_string(), why)),
+        Ok(Some(copy)) if copy.subscription.is_some() => return None,
+        Ok(_) => {}
+    }
+    // Its queue takes nothing, and a topic object further down may not allow a dead letter or a skip.
+    let filter = Filters::of(&subscription.filter);
+    let topics = catalog
+        .topics()
+        .range(stem.clone()..)
+        .map(|(topic, _)| topic);
+    topics
+        .take_while(|topic| topic.starts_with(&stem))
+        .take(MAX_TOPICS)
+        .filter(|topic| !filter.matching(topic).is_empty())
+        .find_map(|topic| {
+            let lineage = catalog.lineage(topic);
+            let why = copy_under(&lineage).err()?;
+            (!lineage.hides_from(&subscription.filter)).then(|| (topic.clone(), why))
+        })
 }
 
 /// Refuses a topic string that is only the name of a topic object with another string.

@@ -210,6 +210,11 @@ fn a_subscription_that_blocks_its_topic_is_a_finding() {
     shop.mqsc("ALTER QMGR DEADQ(SYSTEM.DEAD.LETTER.QUEUE)");
     shop.store(Put::on_topic("prices/gold", "43"));
     assert!(shop.finding("topic_blocked").is_none());
+
+    shop.mqsc("DEF TOPIC(GOLD) TOPICSTR('prices/gold') USEDLQ(NO)");
+    assert!(shop.put(Put::on_topic("prices/gold", "44")).is_err());
+    let found = shop.finding("topic_blocked").unwrap();
+    assert!(found.next_step.contains("USEDLQ(NO)"), "{found:?}");
 }
 
 #[test]
