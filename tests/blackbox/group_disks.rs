@@ -192,5 +192,9 @@ async fn a_leader_makes_way_for_a_larger_disk_and_says_when_no_majority_can_stor
     waiting.abort();
     group.members[1 - leader].start_again().unwrap();
     let client = client.connect(group.servers()).await.unwrap();
-    client.put("Q", "last").await.unwrap();
+    // Until the leader hears from that member, a put is rightly refused for lack of room.
+    eventually("puts resume", async || {
+        client.put("Q", "last").await.is_ok()
+    })
+    .await;
 }
