@@ -121,6 +121,15 @@ pub enum DedupScope<'a> {
     Topic(String),
 }
 
+impl std::fmt::Display for DedupScope<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Queue(address) => f.write_str(address),
+            Self::Topic(topic) => write!(f, "{topic:?}"),
+        }
+    }
+}
+
 /// Reads what `{:?}` wrote for a string, after its opening quote. Also returns what follows the closing one.
 fn unquote(mut rest: &str) -> Option<(String, &str)> {
     let mut text = String::new();
