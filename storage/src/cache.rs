@@ -1,7 +1,7 @@
 //! The frames written last, kept as the read cache.
 //!
 //! The writer must copy records into aligned memory anyway, so the cache costs no further copy. It
-//! grows only while somebody reads: a backlog that is only filling keeps one arena.
+//! grows only while somebody reads: a backlog that is only filling keeps one small arena.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -44,6 +44,8 @@ struct Arena {
 pub(crate) struct Arenas {
     size: usize,
     arenas: VecDeque<Arena>,
+    /// The arenas that were filled since the cache was last read.
+    unread: usize,
 }
 
 impl Arenas {
@@ -51,6 +53,7 @@ impl Arenas {
         Self {
             size: segment_size.max_frame() as usize,
             arenas: VecDeque::new(),
+            unread: MAX_ARENAS,
         }
     }
 
@@ -61,10 +64,19 @@ impl Arenas {
             .back()
             .is_none_or(|arena| arena.free.capacity() < length)
         {
-            let keep = if cache.was_read.swap(false, Ordering::Relaxed) {
-                MAX_ARENAS
+            self.unread = if cache.was_read.swap(false, Ordering::Relaxed) {
+                0
             } else {
-                1
+                self.unread.saturating_add(1)
+            };
+            // A reader that pauses for a frame or two must not be sent to the disk, where it would slow the writer.
+            let (keep, size) = if self.unread < MAX_ARENAS {
+                (MAX_ARENAS, self.size)
+            } else {
+                (
+                    1,
+                    (length.max(self.size / 8).next_power_of_two()).min(self.size),
+                )
             };
             let mut evicted = None;
             while self.arenas.len() >= keep {
@@ -74,18 +86,11 @@ impl Arenas {
             }
             // A delivery on its way to a slow client may still hold a slice of the old arena.
             let free = evicted
-                .and_then(|free| self.reclaimed(free))
-                .unwrap_or_else(|| aligned(self.size));
+                .and_then(|free| reclaimed(free, size))
+                .unwrap_or_else(|| aligned(size));
             self.arenas.push_back(Arena { free, frames: 0 });
         }
         &mut self.arenas.back_mut().expect("one was just added").free
-    }
-
-    fn reclaimed(&self, mut free: BytesMut) -> Option<BytesMut> {
-        free.try_reclaim(self.size + BLOCK as usize).then(|| {
-            align(&mut free);
-            free
-        })
     }
 
     /// Adds a frame that was split from the newest arena.
@@ -95,5 +100,36 @@ impl Arenas {
             .expect("the frame came from an arena")
             .frames += 1;
         cache.frames.lock().push_back((start, blocks));
+    }
+}
+
+fn reclaimed(mut free: BytesMut, size: usize) -> Option<BytesMut> {
+    free.try_reclaim(size + BLOCK as usize).then(|| {
+        align(&mut free);
+        free
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_keeps_frames_for_a_reader_that_pauses_and_none_for_one_that_has_left() {
+        let size = SegmentSize::MIN.max_frame() as usize;
+        let (cache, mut arenas) = (Cache::default(), Arenas::new(SegmentSize::MIN));
+        let mut write_frames = |count| {
+            for _ in 0..count {
+                let buffer = arenas.with_room_for(size, &cache);
+                buffer.resize(size, 0);
+                let blocks = buffer.split().freeze();
+                arenas.publish(Position::default(), blocks, &cache);
+            }
+            cache.frames.lock().len()
+        };
+        assert_eq!(write_frames(3), 1);
+        cache.was_read.store(true, Ordering::Relaxed);
+        assert_eq!(write_frames(3), 4);
+        assert_eq!(write_frames(MAX_ARENAS), 1);
     }
 }
