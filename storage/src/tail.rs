@@ -37,15 +37,14 @@ impl Frame {
         self.start.plus(self.length.next_multiple_of(BLOCK))
     }
 
-    /// Writes its bytes into an empty buffer, and tells `note` where each record went.
-    pub(crate) fn encode(
+    /// Writes its header into an empty buffer. The result adds the records.
+    pub(crate) fn begin_encoding(
         &self,
         salt: u32,
         index: u64,
         term: u64,
         buffer: &mut BytesMut,
-        mut note: impl FnMut(Extent, &[u8]),
-    ) -> FrameHeader {
+    ) -> Encoding<'_> {
         let header = FrameHeader {
             start: self.start,
             length: self.length,
@@ -54,24 +53,58 @@ impl Frame {
             synced: self.start.to_bits(),
         };
         header.encode(salt, buffer);
-        let mut all_fields = &self.fields[..];
-        for (fields_length, body) in &self.records {
-            let (fields, rest) = all_fields.split_at(usize::from(*fields_length));
-            all_fields = rest;
+        Encoding {
+            header,
+            salt,
+            length: FRAME_HEADER,
+            fields: &self.fields,
+            records: self.records.iter(),
+        }
+    }
+}
+
+/// A frame that is being turned into bytes.
+pub(crate) struct Encoding<'a> {
+    pub header: FrameHeader,
+    salt: u32,
+    /// The bytes that are encoded so far.
+    length: u32,
+    /// Those of the records that are left.
+    fields: &'a [u8],
+    records: std::slice::Iter<'a, (u16, Bytes)>,
+}
+
+impl Encoding<'_> {
+    /// Adds records until the frame has at least `length` bytes, and tells `note` where each went.
+    pub fn advance_to(
+        &mut self,
+        length: u32,
+        buffer: &mut BytesMut,
+        mut note: impl FnMut(Extent, &[u8]),
+    ) {
+        while self.length < length
+            && let Some((fields_length, body)) = self.records.next()
+        {
+            let (fields, rest) = self.fields.split_at(usize::from(*fields_length));
+            self.fields = rest;
             let extent = Extent {
-                start: self.start.plus(buffer.len() as u32),
+                start: self.header.start.plus(self.length),
                 fields_length: *fields_length,
                 body_length: body.len() as u32,
             };
-            encode_record(salt, extent.start.offset(), fields, body, buffer);
+            encode_record(self.salt, extent.start.offset(), fields, body, buffer);
+            self.length += extent.length();
             note(extent, fields);
         }
+    }
+
+    /// Adds the records that are left, if any.
+    pub fn finish(&mut self, buffer: &mut BytesMut, note: impl FnMut(Extent, &[u8])) {
+        self.advance_to(u32::MAX, buffer, note);
         assert_eq!(
-            buffer.len(),
-            self.length as usize,
+            self.length, self.header.length,
             "the tail and the writer agree on positions"
         );
-        header
     }
 }
 

@@ -1,4 +1,4 @@
-//! Group commit: one frame is one write and one sync.
+//! Group commit: one frame is one write and one sync, or three of each if it is long.
 //!
 //! Invariant: a position is returned only after its bytes are durable, and a frame is written only
 //! after the one before it is. So any intact frame shows all earlier ones as synced.
@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::thread::Builder;
 
 use bytes::Bytes;
 
@@ -116,7 +117,9 @@ impl Writer {
                 next = (frame.next_start(), next.1 + 1);
             }
             let blocks = buffer.split().freeze();
-            writer.write_frames(blocks, frames.len() as u64)
+            writer.write_blocks(&blocks)?;
+            writer.advance(blocks, frames.len() as u64);
+            Ok(())
         })
     }
 
@@ -128,18 +131,46 @@ impl Writer {
         let salt = self.files.layout.salt(frame.start.segment());
         let padded = frame.length.next_multiple_of(BLOCK) as usize;
         let buffer = self.arenas.with_room_for(padded, &self.files.cache);
-        frame.encode(salt, self.next_index, 0, buffer, |extent, fields| {
-            self.summary.add(extent, fields)
-        });
-        buffer.resize(padded, 0);
-        let blocks = buffer.split().freeze();
-        self.write_frames(blocks, 1)
+        let mut encoding = frame.begin_encoding(salt, self.next_index, 0, buffer);
+        let mut note = |extent, fields: &[u8]| self.summary.add(extent, fields);
+        let write = |blocks: &[u8], offset: u32| {
+            write_at(
+                &self.files,
+                &*self.file,
+                &blocks[offset as usize..],
+                self.next.plus(offset),
+            )
+        };
+        let head = self.files.layout.segment_size.max_frame() / 8;
+        let blocks = if frame.length < 4 * head {
+            encoding.finish(buffer, note);
+            buffer.resize(padded, 0);
+            write(buffer, 0)?;
+            buffer.split()
+        } else {
+            // The disk would be idle while a long frame is copied, so its head is written while a thread copies the rest.
+            encoding.advance_to(head, buffer, &mut note);
+            let mut blocks = buffer.split_to(head as usize);
+            std::thread::scope(|scope| {
+                // If no thread can be started, the rest is copied below.
+                _ = Builder::new().spawn_scoped(scope, || encoding.finish(buffer, &mut note));
+                write(&blocks, BLOCK)
+            })?;
+            encoding.finish(buffer, note);
+            buffer.resize(padded - blocks.len(), 0);
+            blocks.unsplit(buffer.split());
+            write(&blocks, head)?;
+            // The header goes last, so that a process which is killed meanwhile leaves no torn frame.
+            write(&blocks[..BLOCK as usize], 0)?;
+            blocks
+        };
+        self.advance(blocks.freeze(), 1);
+        Ok(())
     }
 
-    /// `blocks` come from the newest arena, and hold `count` frames.
-    fn write_frames(&mut self, blocks: Bytes, count: u64) -> Result<(), Error> {
+    /// `blocks` come from the newest arena, and hold `count` frames that are now durable.
+    fn advance(&mut self, blocks: Bytes, count: u64) {
         let length = blocks.len() as u32;
-        self.write_blocks(&blocks)?;
         self.arenas.publish(self.next, blocks, &self.files.cache);
         let typical = self.files.typical_frame.load(Ordering::Relaxed);
         self.files
@@ -147,7 +178,6 @@ impl Writer {
             .store(typical - typical / 8 + length / 8, Ordering::Relaxed);
         self.next = self.next.plus(length);
         self.next_index += count;
-        Ok(())
     }
 
     fn write_closing_frame(&mut self) -> Result<(), Error> {
@@ -165,9 +195,7 @@ impl Writer {
     }
 
     fn write_blocks(&self, blocks: &[u8]) -> Result<(), Error> {
-        let disk = &*self.files.disk;
-        let written = ballast::write_durably(disk, &*self.file, blocks, self.next.offset());
-        written.or_fail_segment(disk, "write", self.next.segment())
+        write_at(&self.files, &*self.file, blocks, self.next)
     }
 
     /// Seals this segment. The manifest names the next one before any frame goes into it.
@@ -195,4 +223,13 @@ impl Writer {
         unsummarised.push_back((sealed, in_memory));
         Ok(())
     }
+}
+
+fn write_at(files: &Files, file: &dyn File, blocks: &[u8], at: Position) -> Result<(), Error> {
+    let disk = &*files.disk;
+    ballast::write_durably(disk, file, blocks, at.offset()).or_fail_segment(
+        disk,
+        "write",
+        at.segment(),
+    )
 }

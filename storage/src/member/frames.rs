@@ -83,9 +83,10 @@ impl Frames {
     pub fn encode(&self, frame: &Frame, index: u64, term: u64) -> EncodedFrame {
         let salt = self.files().layout.salt(frame.start.segment());
         let mut bytes = BytesMut::with_capacity(frame.length as usize);
-        let header = frame.encode(salt, index, term, &mut bytes, |_, _| {});
+        let mut encoding = frame.begin_encoding(salt, index, term, &mut bytes);
+        encoding.finish(&mut bytes, |_, _| {});
         EncodedFrame {
-            header,
+            header: encoding.header,
             bytes: bytes.freeze(),
         }
     }
