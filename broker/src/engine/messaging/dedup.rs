@@ -2,6 +2,7 @@
 //!
 //! Invariant: an id is used up exactly when its put takes effect, so a refused or rolled-back put can be sent again.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use crate::engine::store::{Store, WORK_PER_HOLD};
 use crate::engine::timers::Timer;
 use crate::ids::UnitId;
 use crate::journal::{DedupEntry, DedupScope, Record};
+use crate::objects::{Namespace, Object};
 
 /// The most ids that one queue manager remembers.
 const MAX_ENTRIES: usize = 2_000_000;
@@ -122,12 +124,23 @@ impl DedupReview {
             .collect();
         let Some(last) = keys.last() else { return };
         self.cursor = Arc::clone(last);
+        let remote_window = OnceCell::new();
         for key in keys {
-            if let Some(route) = route_of(store.catalog(), &key) {
-                store.shorten_dedup_entry(
-                    &key,
-                    store.steady_time_after(window(store.catalog(), &route)),
-                );
+            let catalog = store.catalog();
+            let current = match DedupEntry::split_key(&key).0 {
+                DedupScope::Topic(topic) => routing::resolve_topic(catalog, &topic)
+                    .ok()
+                    .map(|route| window(catalog, &route)),
+                DedupScope::Queue(address) if address.contains('@') => {
+                    *remote_window.get_or_init(|| longest_remote_window(catalog))
+                }
+                DedupScope::Queue(name) => catalog
+                    .lookup(Namespace::Queue, name)
+                    .and_then(Object::as_queue)
+                    .map(|queue| queue.dedup_window),
+            };
+            if let Some(current) = current {
+                store.shorten_dedup_entry(&key, store.steady_time_after(current));
             }
         }
         store
@@ -136,9 +149,12 @@ impl DedupReview {
     }
 }
 
-fn route_of(catalog: &Catalog, key: &str) -> Option<Route> {
-    match DedupEntry::split_key(key).0 {
-        DedupScope::Topic(topic) => routing::resolve_topic(catalog, &topic).ok(),
-        DedupScope::Queue(address) => routing::resolve(catalog, &address.into()).ok(),
-    }
+/// The key of a remote put does not say which transmission queue it used, so only the longest window is safe.
+fn longest_remote_window(catalog: &Catalog) -> Option<Duration> {
+    catalog
+        .starting_with(Namespace::Queue, "")
+        .filter_map(Object::as_queue)
+        .filter(|queue| queue.transmits)
+        .map(|queue| queue.dedup_window)
+        .max()
 }

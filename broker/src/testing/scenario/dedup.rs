@@ -34,3 +34,19 @@ fn an_id_lapses_at_the_end_of_its_window() {
     shop.wait(MILLISECOND);
     assert_ne!(shop.store(order("x")), first);
 }
+
+#[test]
+fn a_remote_id_is_not_shortened_to_the_window_of_another_transmission_queue() {
+    let mut shop = Scenario::with(
+        "DEF QL(FAR) USAGE(XMITQ) DEDUPINT(10ms)\nDEF QL(OWN) USAGE(XMITQ) DEDUPINT(24h)
+         DEF QR(Q) RNAME(T) RQMNAME(FAR) XMITQ(OWN)\nDEF QL(OTHER)",
+    );
+    let first = shop.store(order("x"));
+    shop.mqsc("ALTER QL(OTHER) DEDUPINT(10m)");
+    shop.wait(50 * MILLISECOND);
+    assert_eq!(shop.store(order("x")), first);
+
+    shop.mqsc("ALTER QL(OWN) DEDUPINT(10ms)");
+    shop.wait(50 * MILLISECOND);
+    assert_ne!(shop.store(order("x")), first);
+}
