@@ -166,3 +166,21 @@ async fn a_filtered_copy_to_its_own_source_does_not_copy_its_copies() {
     output(&broker, &["copy", "A", "A", "--selector", "n < 10"], "");
     assert_eq!(figure(&broker, "A", "curdepth").await, 3010);
 }
+
+#[tokio::test]
+async fn a_copy_to_its_own_source_copies_nothing_twice_when_messages_leave_meanwhile() {
+    let broker = broker("DEF QL(A)").await;
+    let lines: Vec<String> = (0..601).map(|number| number.to_string()).collect();
+    output(&broker, &["put", "A"], lines.join("\n"));
+    let last = exported(&broker, "A")[600]["msg_id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    std::thread::scope(|scope| {
+        scope.spawn(|| output(&broker, &["copy", "A", "A", "--rate", "300"], ""));
+        while exported(&broker, "A").len() == 601 {}
+        output(&broker, &["discard", "A", "--msg-id", &last], "");
+    });
+    let bodies = bodies(&open(&broker, "A").await).await;
+    assert_eq!(bodies.iter().filter(|body| *body == "0").count(), 2);
+}

@@ -1,16 +1,20 @@
 //! `keelmq export` and `keelmq copy`. Both read a page of messages at a time, and leave them on their queue.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 
 use indicatif::ProgressBar;
-use keelmq_client::{Browsed, Browser, Client, Depths, MessageStanding, Queue};
+use keelmq_client::{Browsed, Browser, Client, Depths, MessageId, MessageStanding, Queue};
 
 use super::common::{NO_MESSAGE, print_notice, progress_bar};
 use super::filters::{Filters, Pace};
 use super::import::{Identity, Pipeline};
 use super::locate::Target;
 use crate::describe;
+
+/// A copy ends after this many messages in a row that arrived after its start.
+const MAX_NEWER: usize = 10_000;
 
 #[derive(clap::Args)]
 #[command(after_help = "It prints one JSON object for each message.")]
@@ -35,14 +39,49 @@ pub struct CopyArgs {
     identity: Identity,
 }
 
+/// The messages that were on the queue at the start. The target may lead back to it, and no copy must be copied.
+struct Originals {
+    hasher: RandomState,
+    /// The hashes of their ids, in order. Several messages can have one id.
+    hashes: Vec<u64>,
+    is_taken: Vec<bool>,
+}
+
+impl Originals {
+    async fn of(queue: &Queue, only: Option<MessageId>) -> anyhow::Result<Self> {
+        let (hasher, mut hashes) = (RandomState::new(), Vec::new());
+        let mut listing = queue.list().oldest_first();
+        if let Some(id) = only {
+            listing = listing.message_id(id);
+        }
+        while let Some(listed) = listing.next_message().await? {
+            hashes.push(hasher.hash_one(listed.message.id));
+        }
+        hashes.sort_unstable();
+        Ok(Self {
+            hasher,
+            is_taken: vec![false; hashes.len()],
+            hashes,
+        })
+    }
+
+    /// Returns true once for each of them.
+    fn take(&mut self, id: MessageId) -> bool {
+        let hash = self.hasher.hash_one(id);
+        let start = self.hashes.partition_point(|other| *other < hash);
+        let end = self.hashes.partition_point(|other| *other <= hash);
+        let equal = &mut self.is_taken[start..end];
+        let taken = equal.partition_point(|is_taken| *is_taken);
+        equal.get_mut(taken).map(|next| *next = true).is_some()
+    }
+}
+
 /// The messages that pass the filters.
 struct Chosen<'a> {
     queue: Queue,
     browser: Browser,
     filters: &'a Filters,
     count: usize,
-    /// The messages on the queue at the start.
-    depth: u64,
     progress: ProgressBar,
 }
 
@@ -71,15 +110,26 @@ impl<'a> Chosen<'a> {
             browser,
             filters,
             count: 0,
-            depth,
             progress: progress_bar(Some(depth)),
         })
     }
 
-    async fn next(&mut self) -> anyhow::Result<Option<Browsed>> {
+    /// Passes over newer messages, which are those that fail `is_original`.
+    async fn next(
+        &mut self,
+        mut is_original: impl FnMut(MessageId) -> bool,
+    ) -> anyhow::Result<Option<Browsed>> {
+        // New messages come last, so a long run of them is the end, however fast more arrive.
+        let mut newer = 0;
         while self.filters.count.is_none_or(|limit| self.count < limit)
+            && newer < MAX_NEWER
             && let Some(message) = self.browser.next_message().await?
         {
+            if !is_original(message.id()) {
+                newer += 1;
+                continue;
+            }
+            newer = 0;
             self.progress.inc(1);
             if self.filters.pass(
                 message
@@ -91,17 +141,6 @@ impl<'a> Chosen<'a> {
             }
         }
         Ok(None)
-    }
-
-    /// How many messages pass the filters now.
-    async fn count_all(mut self) -> anyhow::Result<u64> {
-        if self.filters.pass_all() {
-            return Ok(self.depth);
-        }
-        self.browser = self.browser.without_bodies();
-        while self.next().await?.is_some() {}
-        self.progress.finish_and_clear();
-        Ok(self.count as u64)
     }
 
     /// A browse passes over damaged messages, so a listing has to count them.
@@ -133,7 +172,7 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
     let client = target.connect("export").await?;
     let mut chosen = Chosen::open(&client, &args.queue, &args.filters).await?;
     let mut out = BufWriter::new(std::io::stdout());
-    while let Some(message) = chosen.next().await? {
+    while let Some(message) = chosen.next(|_| true).await? {
         let mut object = describe::to_json(&message);
         describe::add_remainder(&mut object, &message);
         writeln!(out, "{object}")?;
@@ -144,16 +183,12 @@ pub async fn run(args: Args, target: &Target) -> anyhow::Result<ExitCode> {
 
 pub async fn copy(args: CopyArgs, target: &Target) -> anyhow::Result<ExitCode> {
     let client = target.connect("copy").await?;
-    // The target may lead back to the source, so copy no more messages than were chosen at the start.
-    let counting = Chosen::open(&client, &args.source, &args.filters).await?;
-    let most = counting.count_all().await?;
     let mut chosen = Chosen::open(&client, &args.source, &args.filters).await?;
+    let mut originals = Originals::of(&chosen.queue, args.filters.msg_id).await?;
     let mut pipeline = Pipeline::open(&client, &args.target).await?;
     let (group_size, mut pace) = args.pace.groups(usize::MAX);
     let copying = async {
-        while (chosen.count as u64) < most
-            && let Some(message) = chosen.next().await?
-        {
+        while let Some(message) = chosen.next(|id| originals.take(id)).await? {
             if let Some(pace) = pace
                 .as_mut()
                 .filter(|_| (chosen.count - 1).is_multiple_of(group_size))

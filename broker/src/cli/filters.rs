@@ -26,14 +26,6 @@ pub struct Filters {
 }
 
 impl Filters {
-    /// Whether no filter leaves a message out. `--count` only ends the work early.
-    pub fn pass_all(&self) -> bool {
-        self.reason.is_none()
-            && self.msg_id.is_none()
-            && self.meant_for.is_none()
-            && self.selector.selector.is_none()
-    }
-
     /// Tests a message's reason and the queue that it was meant for, which only a dead letter has.
     pub fn pass(&self, dead_letter: Option<(Reason, &Address)>) -> bool {
         let (reason, intended) = dead_letter.unzip();
