@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 use keelmq_protocol::limits::MAX_SCRIPT;
 use keelmq_protocol::{OutputFormat, Quoted, Reason};
 use serde::Deserialize;
@@ -73,27 +74,41 @@ pub async fn mqsc(
     Path((_, qmgr)): Path<(Version, String)>,
     requester: Requester,
     body: Body,
-) -> Result<Json<Value>, Failure> {
+) -> Result<Response, Failure> {
     requester.check_qmgr(&qmgr)?;
     let (body, _) = site.read_body(body, MAX_SCRIPT).await?;
     let call = serde_json::from_slice(&body).map_err(|error| {
         Failure::bad_request(format!("The body is not a valid command: {error}."))
     })?;
-    let items = match call {
+    Ok(match call {
         Call::Text { parameters } => {
-            text_items(run(&site, requester, parameters.command, OutputFormat::Text).await?)
+            let output = run(&site, requester, parameters.command, OutputFormat::Text).await?;
+            response_of(text_items(output))
         }
-        Call::Json(command) => json_items(
-            &command,
-            run(&site, requester, command.to_mqsc()?, OutputFormat::Json).await?,
-        )?,
-    };
-    let has_failed = items.iter().any(|item| item.reason.is_some());
-    Ok(Json(json!({
-        "commandResponse": items.into_iter().map(Item::into_json).collect::<Value>(),
-        "overallCompletionCode": completion_code(has_failed),
-        "overallReasonCode": if has_failed { COMMAND_FAILED } else { 0 },
-    })))
+        Call::Json(command) => {
+            let output = run(&site, requester, command.to_mqsc()?, OutputFormat::Json).await?;
+            response_of(json_items(&command, output)?)
+        }
+    })
+}
+
+/// Each item becomes text at once. As trees of values, the items of a long script would take ten times the memory.
+fn response_of(items: impl IntoIterator<Item = Item>) -> Response {
+    let mut text = String::from(r#"{"commandResponse":["#);
+    let mut has_failed = false;
+    for (index, item) in items.into_iter().enumerate() {
+        has_failed |= item.reason.is_some();
+        if index > 0 {
+            text.push(',');
+        }
+        text += &item.into_json().to_string();
+    }
+    text += &format!(
+        r#"],"overallCompletionCode":{},"overallReasonCode":{}}}"#,
+        completion_code(has_failed),
+        if has_failed { COMMAND_FAILED } else { 0 }
+    );
+    ([(header::CONTENT_TYPE, "application/json")], text).into_response()
 }
 
 async fn run(
@@ -135,20 +150,17 @@ impl Item {
 }
 
 /// One item for each message of the output, and so for each object that is displayed.
-fn text_items(output: ScriptOutput) -> Vec<Item> {
-    let mut items = Vec::new();
-    for command in output.0 {
+fn text_items(output: ScriptOutput) -> impl Iterator<Item = Item> {
+    output.0.into_iter().flat_map(|command| {
         // A failure is stated by the command's first message.
         let mut reason = command.reason;
-        for message in split_into_messages(&command.text) {
-            items.push(Item {
-                reason: reason.take(),
-                key: "text",
-                content: json!([message]),
-            });
-        }
-    }
-    items
+        let messages = split_into_messages(&command.text).into_iter();
+        messages.map(move |message| Item {
+            reason: reason.take(),
+            key: "text",
+            content: json!([message]),
+        })
+    })
 }
 
 fn split_into_messages(text: &str) -> Vec<String> {
