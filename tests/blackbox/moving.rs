@@ -177,8 +177,8 @@ async fn a_copy_to_its_own_source_copies_nothing_twice_when_messages_leave_meanw
         .unwrap()
         .to_owned();
     std::thread::scope(|scope| {
-        scope.spawn(|| output(&broker, &["copy", "A", "A", "--rate", "300"], ""));
-        while exported(&broker, "A").len() == 601 {}
+        let copying = scope.spawn(|| output(&broker, &["copy", "A", "A", "--rate", "300"], ""));
+        while exported(&broker, "A").len() == 601 && !copying.is_finished() {}
         output(&broker, &["discard", "A", "--msg-id", &last], "");
     });
     let bodies = bodies(&open(&broker, "A").await).await;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use keelmq_protocol::{MessageId, Quoted, Reason, Refusal};
 
+use super::imports;
 use crate::engine::catalog::Catalog;
 use crate::engine::routing::{self, Destination, Route};
 use crate::engine::store::{Store, WORK_PER_HOLD};
@@ -131,6 +132,8 @@ impl DedupReview {
                 DedupScope::Topic(topic) => routing::resolve_topic(catalog, &topic)
                     .ok()
                     .map(|route| window(catalog, &route)),
+                // The progress of an import has a lifetime of its own.
+                DedupScope::Queue(address) if address.starts_with(imports::KEY_PREFIX) => None,
                 DedupScope::Queue(address) if address.contains('@') => {
                     *remote_window.get_or_init(|| longest_remote_window(catalog))
                 }
