@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{FutureExt, SinkExt, StreamExt};
 use keelmq_storage::EncodedFrame;
 use openraft::raft::AppendEntriesRequest;
 use openraft::{EntryPayload, LogIdOptionExt};
@@ -108,11 +108,13 @@ impl Member {
                 }
                 Ok(request)
             })
-            .map(|checked| async move {
-                match checked {
-                    Ok(request) => self.answer(Some(joined), request).await,
-                    Err(why) => Response::Refused(why),
-                }
+            .map(|checked| {
+                begin_now(async move {
+                    match checked {
+                        Ok(request) => self.answer(Some(joined), request).await,
+                        Err(why) => Response::Refused(why),
+                    }
+                })
             })
             .buffered(PIPELINED_APPENDS);
         let mut answers: BoxStream<Response> = answers.boxed();
@@ -159,6 +161,17 @@ impl Member {
             (_, None) => Err("this connection may only ask for reports".to_owned()),
         };
         answered.unwrap_or_else(Response::Refused)
+    }
+}
+
+/// Runs a call up to its first real wait, which for an append is after Raft has queued it.
+///
+/// A task that has used up its turn in the runtime would put that off, and a later append could then overtake it.
+fn begin_now<F: Future>(call: F) -> impl Future<Output = F::Output> {
+    let mut call = Box::pin(tokio::task::unconstrained(call));
+    match call.as_mut().now_or_never() {
+        Some(answer) => std::future::ready(answer).left_future(),
+        None => call.right_future(),
     }
 }
 
@@ -209,4 +222,15 @@ async fn answer_raft(
         }
         _ => return Err("the request is out of turn".into()),
     })
+}
+
+#[tokio::test]
+async fn a_call_is_queued_at_once_although_its_task_has_used_up_its_turn() {
+    let (sender, mut queue) = tokio::sync::mpsc::channel(8);
+    while tokio::task::coop::has_budget_remaining() {
+        tokio::task::consume_budget().await;
+    }
+    let call = begin_now(sender.send("first"));
+    assert_eq!(queue.try_recv(), Ok("first"));
+    assert!(call.await.is_ok());
 }

@@ -104,6 +104,8 @@ fn unreachable(error: io::Error) -> RPCError<Types> {
 struct Sent {
     vote: Vote,
     bytes: usize,
+    /// The index of its first entry.
+    first: u64,
     /// Whether the member had acknowledged the entry before this append's first, when it was sent.
     follows_acknowledged: bool,
 }
@@ -146,7 +148,6 @@ impl Peer {
                 "it is too far behind, and gets a snapshot",
             ));
         }
-        let acknowledged = self.network.acknowledged.lock().get(&self.id).copied();
         let length = |entry: &crate::raft::Entry| match &entry.payload {
             EntryPayload::Normal(frame) => frame.0.len(),
             _ => 0,
@@ -154,9 +155,15 @@ impl Peer {
         Ok(Sent {
             vote: request.vote,
             bytes: request.entries.iter().map(length).sum(),
-            follows_acknowledged: acknowledged
-                .is_some_and(|(vote, next)| vote == request.vote && first <= next),
+            first,
+            follows_acknowledged: self.has_acknowledged(request.vote, first),
         })
+    }
+
+    /// Whether the member has acknowledged all entries before `first` under this vote.
+    fn has_acknowledged(&self, vote: Vote, first: u64) -> bool {
+        let acknowledged = self.network.acknowledged.lock().get(&self.id).copied();
+        acknowledged.is_some_and(|(then, next)| then == vote && first <= next)
     }
 
     /// openraft must never hear that an acknowledged entry is gone, since its counts of majorities rest on those.
@@ -179,6 +186,13 @@ impl Peer {
                 self.call(Request::EntriesLost).await?;
                 Err(io::Error::other(
                     "it has lost entries that it had acknowledged",
+                ))
+            }
+            Response::Appended(Err(StreamAppendError::Conflict(_)))
+                if self.has_acknowledged(sent.vote, sent.first) =>
+            {
+                Err(io::Error::other(
+                    "its answer is older than its last acknowledgement",
                 ))
             }
             Response::Appended(Err(rejection)) => Ok(Err(rejection.into())),
