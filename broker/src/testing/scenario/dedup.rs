@@ -46,7 +46,9 @@ fn a_remote_id_is_not_shortened_to_the_window_of_another_transmission_queue() {
     shop.wait(50 * MILLISECOND);
     assert_eq!(shop.store(order("x")), first);
 
-    shop.mqsc("ALTER QL(OWN) DEDUPINT(10ms)");
+    shop.mqsc(
+        "ALTER QL(OWN) DEDUPINT(10ms)\nALTER QL(SYSTEM.CLUSTER.TRANSMIT.QUEUE) DEDUPINT(10ms)",
+    );
     shop.wait(50 * MILLISECOND);
     assert_ne!(shop.store(order("x")), first);
 }
