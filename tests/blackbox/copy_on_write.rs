@@ -6,6 +6,7 @@ use std::process::Command;
 
 use keelmq_client::Reason;
 use keelmq_harness::{BrokerProcess, number_of, numbered_body};
+use rustix::process::Signal;
 
 use crate::support::*;
 
@@ -115,7 +116,10 @@ async fn survives_a_full_disk(file_system: &str, copied: Copied) {
                         .args([&disk.root, &other]),
                 );
             } else {
+                // The broker deletes each spare that has been copied, and `cp` fails on a file that vanishes.
+                broker.signal(Signal::STOP).unwrap();
                 must(Command::new("cp").arg("-a").args([&log, &other]));
+                broker.signal(Signal::CONT).unwrap();
             }
             eventually("the spares are allocated afresh", async || {
                 spares
