@@ -157,7 +157,7 @@ fn place(store: &Store, notification: &Notification) -> Result<Placement, Refusa
 fn check_space(store: &Store, message: &OwnMessage, persistent: bool) -> Result<(), Refusal> {
     // The reserve holds room for the reports of the messages that were admitted, and a report has no body.
     let write = if message.body.is_empty() {
-        Write::Bookkeeping
+        Write::Report
     } else {
         Write::NewData
     };

@@ -23,8 +23,10 @@ pub enum Write {
     NewData,
     /// What an administrator defines, and the header of a message that moves to a backout queue.
     Definition,
-    /// What draining the queues may need: sessions, reports, prepared units, and small changes of a definition.
+    /// What draining the queues may need: sessions, prepared units, and small changes of a definition.
     Bookkeeping,
+    /// A report, which its sender was promised. The disk may have filled before the whole reserve was allocated.
+    Report,
 }
 
 /// The log's space at one moment, in bytes.
@@ -116,6 +118,10 @@ impl Account {
     pub fn headroom_for(&self, write: Write, garbage: u64) -> u64 {
         let kept = match write {
             Write::NewData => return self.headroom(),
+            Write::Report => {
+                let above_floor = self.room().saturating_sub(self.floor());
+                return above_floor.max(self.headroom_for(Write::Bookkeeping, garbage));
+            }
             Write::Definition => self.eighths(26) + self.live / 16 + self.messages * PER_MESSAGE,
             Write::Bookkeeping => {
                 self.eighths(24) + self.live / 32 + self.messages * PER_MESSAGE / 2
@@ -125,9 +131,13 @@ impl Account {
         in_the_end.min(self.room().saturating_sub(self.eighths(11)))
     }
 
+    fn floor(&self) -> u64 {
+        self.eighths(16)
+    }
+
     /// Below the floor, requests wait for compaction.
     pub fn is_below_floor(&self) -> bool {
-        self.room() < self.eighths(16)
+        self.room() < self.floor()
     }
 
     /// Compaction needs all that is left: one segment, and a margin.

@@ -250,7 +250,7 @@ impl Store {
             return true;
         }
         // While more can be allocated, the reserve is refilled at once.
-        let write = if self.space.is_disk_full {
+        let write = if self.space.is_disk_full || write == Write::Report {
             write
         } else {
             Write::Bookkeeping
@@ -268,7 +268,7 @@ impl Store {
                 let garbage = account.garbage(&self.state, &self.tail).sealed;
                 left + (garbage + self.segment_bytes()) as i64 >= bytes as i64
             }
-            Write::Bookkeeping => true,
+            Write::Bookkeeping | Write::Report => true,
         })
     }
 
