@@ -11,7 +11,7 @@ const PANELS: [(&str, &str); 6] = [
     ("W1", "One put of 1 KiB at a time"),
     ("W2", "64 producers of 1 KiB"),
     ("W3", "Pipelined, 1 KiB, keelmq with a backout queue"),
-    ("W6", "Request and reply in transactions"),
+    ("W6", "Requests with their replies, in transactions"),
     ("Amqp", "Pipelined over AMQP 1.0, 1 KiB"),
     ("Group W3", "Pipelined on three replicas, 1 KiB"),
 ];
