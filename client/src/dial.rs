@@ -8,7 +8,7 @@ use keelmq_protocol::{
     Continuity, Decoder, Heartbeat, MAGIC, Outbound, Piece, Quoted, ReadBuffer, Reason, Refusal,
     Request, Response, Ticket, VERSION, VERSION_2, parse_addresses,
 };
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_util::codec::Decoder as _;
 
@@ -214,7 +214,7 @@ pub(crate) async fn first_answer(
                 ..
             }) => {}
             Some(piece) => return Ok(piece),
-            None if socket.read_buf(input.with_room()).await? == 0 => {
+            None if input.read_from(socket).await? == 0 => {
                 return Err(std::io::Error::other("it closed the connection"));
             }
             None => {}
@@ -230,7 +230,7 @@ impl Connection {
             let mut outbound = Outbound::default();
             outbound.push(0, &goodbye, Bytes::new());
             self.socket.write_all_buf(&mut outbound).await?;
-            self.socket.read_buf(self.input.with_room()).await
+            self.input.read_from(&mut self.socket).await
         };
         _ = tokio::time::timeout(Duration::from_secs(1), parting).await;
     }

@@ -10,7 +10,7 @@ use bytes::{Buf, Bytes};
 use keelmq_protocol::{
     Decoder, Outbound, Piece, PutTarget, ReadBuffer, Reason, Refusal, Request, Response,
 };
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 use tokio_util::codec::Decoder as _;
 
@@ -110,12 +110,11 @@ impl Driver {
                     can_write = written.is_ok();
                     heartbeat.sent();
                 }
-                read = reading.read_buf(input.with_room()) => {
+                read = input.read_from(&mut reading) => {
                     if read.map_err(lost)? == 0 {
                         return Err(lost("the broker closed it"));
                     }
                     heartbeat.received();
-                    input.note_read();
                     let mut state = self.shared.state.lock();
                     route_answers(&mut state, &mut decoder, &mut input)?;
                     needs_sweep = state.feeds.may_have_buffered;

@@ -162,8 +162,7 @@ impl Handshake {
     async fn speaks_amqp<S: Socket>(&self, wire: &mut Wire<S>, deadline: Instant) -> bool {
         const START: &[u8] = b"AMQP";
         let reading = async {
-            while wire.input.bytes.len() < START.len()
-                && matches!(wire.reading.read_buf(wire.input.with_room()).await, Ok(1..))
+            while wire.input.bytes.len() < START.len() && matches!(wire.read_more().await, Ok(1..))
             {
             }
         };

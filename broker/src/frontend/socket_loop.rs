@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use keelmq_protocol::{Heartbeat, Outbound, Refusal};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::wire::{Socket, Wire};
@@ -176,7 +176,7 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
                 }
                 () = self.connection.changed() => {}
                 () = tokio::task::consume_budget(), if may_read && has_input => has_input = self.receive()?,
-                read = self.wire.reading.read_buf(self.wire.input.with_room()), if may_read && !has_input => {
+                read = self.wire.input.read_from(&mut self.wire.reading), if may_read && !has_input => {
                     self.note_read(read)?;
                     has_input = self.receive()?;
                 }
@@ -198,7 +198,6 @@ impl<S: Socket, P: Protocol> SocketLoop<S, P> {
         if let Some(liveness) = &mut self.liveness {
             liveness.input.received();
         }
-        self.wire.input.note_read();
         Ok(())
     }
 

@@ -30,6 +30,11 @@ impl<S: Socket> Wire<S> {
         }
     }
 
+    /// Adds to the input. Zero is the end of the stream.
+    pub async fn read_more(&mut self) -> std::io::Result<usize> {
+        self.input.read_from(&mut self.reading).await
+    }
+
     /// Reads one frame of at most `limit` bytes. None is the end of the stream.
     pub async fn next_frame<F: Frame>(
         &mut self,
@@ -40,7 +45,7 @@ impl<S: Socket> Wire<S> {
             if let Some(piece) = decoder.decode(&mut self.input.bytes)? {
                 return Ok(Some(piece));
             }
-            if self.reading.read_buf(self.input.with_room()).await? == 0 {
+            if self.read_more().await? == 0 {
                 return decoder.decode_eof(&mut self.input.bytes);
             }
         }

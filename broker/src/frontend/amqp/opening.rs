@@ -16,7 +16,7 @@ use keelmq_amqp::types::sasl::{
 use keelmq_amqp::{Error, MAX_SESSIONS, decode, error};
 use keelmq_protocol::{Login, Outbound, Reason};
 use serde::Serialize;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 
 use super::address::TOPIC_PREFIX;
 use super::errors::describe;
@@ -90,12 +90,7 @@ impl<S: Socket> Opening<'_, S> {
     /// Sends what waits, since the peer may be waiting for that, and then reads more.
     async fn exchange(&mut self) -> Result<(), Failure> {
         self.wire.writing.write_all_buf(self.last).await?;
-        match self
-            .wire
-            .reading
-            .read_buf(self.wire.input.with_room())
-            .await?
-        {
+        match self.wire.read_more().await? {
             0 => Err(Failure::Silent),
             _ => Ok(()),
         }
