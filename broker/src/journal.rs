@@ -16,7 +16,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use entry::{Entry, Groups, Mark, RequestMark};
-use keelmq_protocol::encoding::encoded_length;
+use keelmq_protocol::encoding::{encoded_length, shared_text};
 use keelmq_protocol::{
     Address, CorrelId, Descriptor, Extension, Feedback, MessageId, Publication, Reports,
 };
@@ -362,6 +362,7 @@ impl LinkState {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Envelope {
     pub put_time: u64,
+    #[serde(deserialize_with = "shared_text")]
     pub user: Arc<str>,
     #[serde(with = "stored")]
     pub correl_id: Option<CorrelId>,

@@ -18,7 +18,7 @@ pub struct SessionId(pub [u8; 16]);
 ///
 /// It is written and parsed as 48 hexadecimal digits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct MessageId(pub [u8; 24]);
+pub struct MessageId(#[serde(with = "crate::encoding::id_bytes")] pub [u8; 24]);
 
 impl MessageId {
     /// The id of the message that request `number` of `session` puts.
@@ -342,6 +342,7 @@ pub struct Stamp {
     /// When it expires, or [`Stamp::EXPIRED`].
     pub expires_at: Option<u64>,
     /// Who put it. Empty for a client that was not identified.
+    #[serde(deserialize_with = "crate::encoding::shared_text")]
     pub user: Arc<str>,
     /// Where it is going, while it is on a transmission queue.
     pub destination: Option<Arc<Address>>,

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use keelmq_protocol::encoding::id_bytes;
 use keelmq_protocol::{
     Address, CorrelId, Feedback, MessageId, Publication, Reports, SessionId, Ticket,
 };
@@ -25,7 +26,7 @@ pub fn deserialize<'de, T: Stored, D: Deserializer<'de>>(deserializer: D) -> Res
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "MessageId")]
-struct StoredMessageId([u8; 24]);
+struct StoredMessageId(#[serde(with = "id_bytes")] [u8; 24]);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "SessionId")]
