@@ -33,13 +33,13 @@ impl FetchError {
 
 /// A message's record, or a chunk's, which has no envelope.
 pub struct Fetched {
-    pub envelope: Option<Envelope>,
+    pub envelope: Option<Box<Envelope>>,
     pub body: Bytes,
 }
 
 impl Fetched {
     /// The envelope and body of a record that was logged as a message.
-    pub fn into_message(self) -> (Envelope, Bytes) {
+    pub fn into_message(self) -> (Box<Envelope>, Bytes) {
         let envelope = self.envelope.expect("it was logged as a message");
         (envelope, self.body)
     }
@@ -51,7 +51,7 @@ pub fn decode(record: keelmq_storage::Record) -> Result<Fetched, FetchError> {
         return Err(FetchError::Damaged);
     }
     let envelope = match entry.record {
-        Record::Message { envelope, .. } => Some(envelope),
+        Record::Message { envelope, .. } => Some(Box::new(envelope)),
         _ => None,
     };
     Ok(Fetched {

@@ -19,7 +19,7 @@ impl Delivery {
             })?
             .await
         {
-            Ok((Response::Run { launch }, _)) => Ok(Some(launch)),
+            Ok((Response::Run { launch }, _)) => Ok(Some(*launch)),
             Ok((other, _)) => Err(Error::unexpected(&other)),
             Err(error) if error.reason() == crate::Reason::NO_MSG_AVAILABLE => Ok(None),
             Err(error) => Err(error),

@@ -531,7 +531,7 @@ frames! {
         /// Answers `Launch`.
         117 Run {
             /// What to run.
-            launch: Launch,
+            launch: Box<Launch>,
         },
         /// A page of a listing.
         118 Listed {

@@ -372,14 +372,14 @@ fn responses_keep_their_bytes() {
             xids: vec!["x".into()],
         },
         Response::Run {
-            launch: Launch {
+            launch: Box::new(Launch {
                 queue: "Q".into(),
                 process: "P".into(),
                 applicid: "a".into(),
                 envrdata: "e".into(),
                 userdata: "u".into(),
                 trigdata: "t".into(),
-            },
+            }),
         },
         Response::Listed {
             messages: vec![Listed {

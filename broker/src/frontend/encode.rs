@@ -25,7 +25,7 @@ pub trait Encode {
                 envelope,
                 body,
             } => {
-                self.push_message_start(&message, envelope, out);
+                self.push_message_start(&message, *envelope, out);
                 // A browse without bodies has a length of 0, although its record holds the body.
                 if message.length > 0 {
                     out.push_part(body);

@@ -19,17 +19,13 @@ use crate::journal::{Envelope, Id};
 const READ_AHEAD: u32 = 1 << 20;
 
 /// The next thing for a front end to send.
-#[expect(
-    clippy::large_enum_variant,
-    reason = "it is never stored, and a box would be allocated for each message"
-)]
 pub enum Item {
     /// A reply or a signal.
     Event(Event),
     /// If `body` is shorter than the message's length, the rest follows as [`Item::Part`]s.
     Message {
         message: Box<Outgoing>,
-        envelope: Envelope,
+        envelope: Box<Envelope>,
         body: Bytes,
     },
     Part(Bytes),
@@ -164,7 +160,7 @@ impl Outbox {
                 item => Ok(item),
             },
             Some(Head::AwaitsFirstChunk(message, envelope)) => {
-                self.begin_chunked(message, *envelope, engine)
+                self.begin_chunked(message, envelope, engine)
             }
             Some(Head::Streaming(message, chunks)) => self.next_chunk(message, chunks, engine),
             None => self.next_event(engine),
@@ -191,7 +187,7 @@ impl Outbox {
     /// `None` means that it waits for the disk, or that a selector leaves the message out.
     fn begin(&mut self, message: Box<Outgoing>, engine: &Arc<SharedEngine>) -> Next {
         let (envelope, body) = match &message.content {
-            Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
+            Source::Memory(content) => (Box::new(content.envelope.clone()), content.body.clone()),
             Source::Log(logged) => {
                 let fetched = self.fetch(logged, message.chunks.is_empty(), engine);
                 match fetched.map_err(|error| unreadable(Sending::of(&message), error, false))? {
@@ -219,13 +215,13 @@ impl Outbox {
     fn begin_chunked(
         &mut self,
         mut message: Box<Outgoing>,
-        envelope: Envelope,
+        envelope: Box<Envelope>,
         engine: &Arc<SharedEngine>,
     ) -> Next {
         let sending = Sending::of(&message);
         let first = self.fetch_chunk(&message.chunks[0], engine);
         let Some(body) = first.map_err(|error| unreadable(sending, error, false))? else {
-            self.head = Some(Head::AwaitsFirstChunk(message, Box::new(envelope)));
+            self.head = Some(Head::AwaitsFirstChunk(message, envelope));
             return Ok(None);
         };
         if message.chunks.len() > 1 {

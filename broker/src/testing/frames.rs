@@ -38,7 +38,7 @@ pub fn items_of(
         return Some(vec![Item::Event(event)]);
     };
     let (envelope, mut body) = match &message.content {
-        Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
+        Source::Memory(content) => (Box::new(content.envelope.clone()), content.body.clone()),
         Source::Log(logged) => read(logged)?.into_message(),
     };
     if !message.is_wanted(&envelope) {

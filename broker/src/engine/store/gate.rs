@@ -54,10 +54,19 @@ impl Durable<()> {
 }
 
 #[derive(Debug)]
+struct Waiting {
+    after: Position,
+    connection: ConnectionId,
+    event: Event,
+    /// It is kept, so that the writer's thread need not read each message's memory from another core.
+    weight: usize,
+}
+
+#[derive(Debug)]
 pub(super) struct Gate {
     synced: Position,
     wanted: Position,
-    waiting: Vec<(Position, ConnectionId, Event)>,
+    waiting: Vec<Waiting>,
     waiting_weight: usize,
     released: Vec<(ConnectionId, Event)>,
 }
@@ -89,9 +98,9 @@ impl Gate {
     pub fn open_to(&mut self, synced: Position) {
         assert!(synced >= self.synced, "syncs are reported in order");
         self.synced = synced;
-        for (_, connection, event) in self.waiting.extract_if(.., |(after, ..)| *after <= synced) {
-            self.waiting_weight -= event.weight();
-            self.released.push((connection, event));
+        for due in self.waiting.extract_if(.., |it| it.after <= synced) {
+            self.waiting_weight -= due.weight;
+            self.released.push((due.connection, due.event));
         }
     }
 }
@@ -121,8 +130,14 @@ impl Store {
             gate.released.push((connection, event));
         } else {
             gate.want(after);
-            gate.waiting_weight += event.weight();
-            gate.waiting.push((after, connection, event));
+            let weight = event.weight();
+            gate.waiting_weight += weight;
+            gate.waiting.push(Waiting {
+                after,
+                connection,
+                event,
+                weight,
+            });
         }
     }
 

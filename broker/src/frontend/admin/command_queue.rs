@@ -26,7 +26,7 @@ pub async fn run(commands: Arc<Commands>, engine: Arc<SharedEngine>) {
 
 /// A message from the command queue.
 struct Request {
-    envelope: Envelope,
+    envelope: Box<Envelope>,
     /// `None` if it is too long.
     script: Option<Bytes>,
 }
@@ -114,7 +114,7 @@ async fn read_once_synced(
 fn read(engine: &SharedEngine, message: &Outgoing) -> Result<Request, FetchError> {
     let fetch = |logged: &Logged| engine.read(std::slice::from_ref(logged)).remove(0);
     let (envelope, body) = match &message.content {
-        Source::Memory(content) => (content.envelope.clone(), content.body.clone()),
+        Source::Memory(content) => (Box::new(content.envelope.clone()), content.body.clone()),
         Source::Log(logged) => fetch(logged)?.into_message(),
     };
     if message.length > MAX_SCRIPT {

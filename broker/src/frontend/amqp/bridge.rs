@@ -231,7 +231,7 @@ impl Bridge {
                 message,
                 envelope,
                 body,
-            } => self.begin_message(&message, envelope, body),
+            } => self.begin_message(&message, *envelope, body),
             Item::Part(part) => self.continue_message(part),
         }
     }

@@ -409,7 +409,7 @@ impl Requester {
                 } => {
                     let body = self.complete_body(body, message.length as usize).await?;
                     let (stamp, descriptor) =
-                        message.describe(envelope, self.caller.engine().qmgr_name());
+                        message.describe(*envelope, self.caller.engine().qmgr_name());
                     let received = Received::from_parts(stamp, descriptor, body);
                     return Ok(match message.purpose {
                         Purpose::Browse {

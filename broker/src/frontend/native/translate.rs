@@ -401,7 +401,7 @@ impl Encoder {
             Reply::Counted(depths) => Response::Counted { depths },
             Reply::Redriven(refusals) => Response::Redriven { refusals },
             Reply::Prepared(xids) => Response::Prepared { xids },
-            Reply::Launch(launch) => Response::Run { launch: *launch },
+            Reply::Launch(launch) => Response::Run { launch },
             Reply::LogHeld(log) => Response::LogHeld { log },
             Reply::Traced(steps) => Response::Traced { steps },
         };
