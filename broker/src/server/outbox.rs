@@ -4,6 +4,7 @@
 //! little memory, however much credit the connection gave and however slowly it reads.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -103,6 +104,13 @@ impl Outbox {
     /// Whether nothing is left to send.
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty() && self.head.is_none()
+    }
+
+    /// Whether all that is left to send, if anything is, answers calls with these numbers.
+    pub fn has_only_replies_to(&self, calls: &Range<u64>) -> bool {
+        let is_such =
+            |event: &Event| matches!(event, Event::Reply { number, .. } if calls.contains(number));
+        self.head.is_none() && self.queue.iter().all(is_such)
     }
 
     /// Whether more parts of a body must follow before anything else is sent.

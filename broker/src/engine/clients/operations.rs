@@ -32,6 +32,18 @@ impl Operation {
         )
     }
 
+    /// The unit of work that a put or an acknowledgement is part of.
+    pub fn unit(&self) -> Option<u64> {
+        match self {
+            Self::Put { put, .. } => put.unit,
+            Self::Settle {
+                settlement: Settlement::Acknowledge { unit },
+                ..
+            } => *unit,
+            _ => None,
+        }
+    }
+
     /// Whether its result is the same before and after the ready messages are delivered.
     pub fn may_share_dispatch(&self) -> bool {
         matches!(

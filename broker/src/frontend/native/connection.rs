@@ -1,6 +1,7 @@
 //! One client's connection: it submits requests in batches, and answers those that are not for the engine.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -111,6 +112,8 @@ async fn finish<S: Socket>(mut socket: SocketLoop<S, Client>, ending: Ending) {
         Ending::BrokerEnds(refusal) => (DisconnectReason::BrokerStops, refused(refusal)),
     };
     socket.connection.disconnect(reason);
+    // The commit may never have reached the engine.
+    socket.protocol.before_commit = 0..0;
     let patience = if last_frame.is_some() {
         LINGER
     } else {
@@ -148,6 +151,9 @@ struct Client {
     batch: VecDeque<(u64, Operation)>,
     after_batch: Option<AfterBatch>,
     long_script: Option<LongScript>,
+    /// The numbers of a unit's calls that came together with its commit. Their replies wait to leave with the next
+    /// event, which the commit is sure to cause. That saves a write here, and a wake-up and a read in the client.
+    before_commit: Range<u64>,
 }
 
 impl Protocol for Client {
@@ -164,6 +170,10 @@ impl Protocol for Client {
         connection: &mut Connection,
         out: &mut Outbound,
     ) -> Result<(), Box<Unreadable>> {
+        if connection.outbox().has_only_replies_to(&self.before_commit) {
+            return Ok(());
+        }
+        self.before_commit = 0..0;
         self.encoder.fill(connection, out)
     }
 
@@ -233,6 +243,7 @@ impl Client {
             batch: VecDeque::new(),
             after_batch: None,
             long_script: None,
+            before_commit: 0..0,
         }
     }
 
@@ -271,6 +282,10 @@ impl Client {
             }
             match translate(piece) {
                 (number, Translated::Operation(operation)) => {
+                    if let Operation::Commit { unit, .. } = operation {
+                        self.before_commit =
+                            self.first_of_last_calls_in(unit).unwrap_or(number)..number;
+                    }
                     let is_last = ends_batch(&operation);
                     self.batch.push_back((number, operation));
                     if is_last {
@@ -284,6 +299,14 @@ impl Client {
             }
         }
         true
+    }
+
+    /// The first number in the run of the unit's calls with which the batch ends.
+    fn first_of_last_calls_in(&self, unit: u64) -> Option<u64> {
+        let calls = self.batch.iter().rev();
+        let run =
+            calls.take_while(|(number, operation)| *number != 0 && operation.unit() == Some(unit));
+        run.last().map(|(number, _)| *number)
     }
 
     fn add_to_script(&mut self, part: &[u8]) {
