@@ -49,7 +49,7 @@ pub fn take(store: &mut Store, message: Id, is_readable: bool) -> Option<TakenCo
     }
     let entry = &store.messages()[slot];
     let taken = TakenCommand {
-        id: entry.message_id,
+        id: store.messages().message_id(slot),
         persistent: entry.is_persistent(),
     };
     reports::remove_delivered(store, slot);

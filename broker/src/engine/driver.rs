@@ -321,7 +321,7 @@ impl Engine {
         if let Some(slot) = store.messages().find(message) {
             let text = format!(
                 "Set aside message {} on {}: {error}. Remove it with `keelmq discard QUEUE --damaged`.",
-                store.messages()[slot].message_id,
+                store.messages().message_id(slot),
                 store.queue(store.queue_of(slot))
             );
             store.env.log(Level::Warning, text);

@@ -278,7 +278,7 @@ impl Dispatcher {
         if let Some(slot) = store.messages().find(message) {
             name = Some(format!(
                 "message {} on {}",
-                store.messages()[slot].message_id,
+                store.messages().message_id(slot),
                 store.queue(store.queue_of(slot))
             ));
             length = store.state().body_length(slot);

@@ -180,7 +180,7 @@ impl Dispatcher {
         if last.is_none_or(|((key, _), _)| *key == MatchKey::Any) {
             return;
         }
-        let mut keys = vec![MatchKey::Message(messages[slot].message_id)];
+        let mut keys = vec![MatchKey::Message(messages.message_id(slot))];
         keys.extend(
             messages
                 .correl_ids

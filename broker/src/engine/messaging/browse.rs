@@ -210,7 +210,7 @@ pub fn list(
     let listed = shown.map(|slot| Listed {
         message: MessageRef {
             stored: messages[slot].id.0,
-            id: messages[slot].message_id,
+            id: messages.message_id(slot),
         },
         standing: standing_of(messages[slot].status),
         dead_letter: messages

@@ -99,7 +99,7 @@ pub(super) fn announce(store: &mut Store, slot: Slot) {
     if let Some(Header::Dead(header)) = store.messages().headers.get(&slot) {
         let news = News::DeadLettered {
             queue: store.queue_of(slot),
-            message_id: store.messages()[slot].message_id,
+            message_id: store.messages().message_id(slot),
             header: Arc::clone(header),
         };
         store.env.publish(news);

@@ -380,7 +380,7 @@ pub fn send_retained(store: &mut Store, subscription: ObjectId) -> usize {
         let entry = &messages[slot];
         let subject = Subject::new(
             &store.state().retained[&key],
-            entry.message_id,
+            messages.message_id(slot),
             entry.priority,
             entry.is_persistent(),
         );
@@ -405,7 +405,7 @@ pub fn send_retained(store: &mut Store, subscription: ObjectId) -> usize {
             publication.retained = true;
         }
         let new = NewMessage {
-            message_id: entry.message_id,
+            message_id: messages.message_id(slot),
             priority: entry.priority,
             expires_at: messages.expiry_times.get(&slot).copied(),
             counts: Default::default(),

@@ -68,7 +68,7 @@ pub fn decline(store: &mut Store, slot: Slot) {
     if store.env.may_warn_about(queue) {
         let text = format!(
             "Message {} on {} has been released {} times, so it now waits before each delivery. A release is no backout: use a transacted session, so that BOTHRESH applies.",
-            store.messages()[slot].message_id,
+            store.messages().message_id(slot),
             store.queue(queue),
             attempt + SLOWED_FROM
         );
@@ -99,7 +99,7 @@ pub fn apply_backout_limits(store: &mut Store, slot: Slot, mut counts: Counts) -
     let queue = queue.id;
     slow_down(store, slot, &mut counts, backouts - SLOWED_FROM);
     if store.env.may_warn_about(queue) {
-        let id = store.messages()[slot].message_id;
+        let id = store.messages().message_id(slot);
         let queue = store.queue(queue);
         let text = format!(
             "Message {id} on {queue} has been backed out {backouts} times, so it now waits before each delivery. Give such messages a way out with ALTER {queue} BOTHRESH(3) BOQNAME(name)."
@@ -189,7 +189,7 @@ fn move_to_backout(store: &mut Store, slot: Slot, mut counts: Counts, reason: Re
     if store.env.may_warn_about(queue) {
         let text = format!(
             "Message {} is parked on {}, because of {reason}. {why}",
-            store.messages()[slot].message_id,
+            store.messages().message_id(slot),
             store.queue(queue)
         );
         store.env.log(Level::Warning, text);

@@ -154,7 +154,7 @@ impl Redriving<'_> {
     fn find_listed(&self, store: &Store, message: MessageRef) -> Result<Slot, Refusal> {
         let is_there = |slot: &Slot| {
             let entry = &store.messages()[*slot];
-            entry.message_id == message.id
+            store.messages().message_id(*slot) == message.id
                 && store.queue_of(*slot) == self.queue
                 && is_free(entry.status)
         };
@@ -178,7 +178,7 @@ impl Redriving<'_> {
     /// Where the message is to go. None discards it.
     fn destination(&self, store: &Store, slot: Slot) -> Result<Option<Address>, Refusal> {
         let messages = store.messages();
-        let id = messages[slot].message_id;
+        let id = messages.message_id(slot);
         match (self.action, messages.headers.get(&slot)) {
             (Redrive::Discard, _) => Ok(None),
             _ if messages[slot].status == MessageStatus::Damaged => Err(Refusal::new(

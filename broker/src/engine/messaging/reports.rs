@@ -81,7 +81,7 @@ pub fn report(store: &Store, slot: Slot, feedback: Feedback) -> Option<Notificat
     let entry = &store.messages()[slot];
     Notification::report(
         request,
-        entry.message_id,
+        store.messages().message_id(slot),
         feedback,
         entry.is_persistent(),
         entry.priority,

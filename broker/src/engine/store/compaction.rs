@@ -224,7 +224,7 @@ impl State {
         MessageState {
             id: entry.id,
             queue: self.queue_of(slot).id,
-            message_id: entry.message_id,
+            message_id: messages.message_id(slot),
             persistent: entry.is_persistent(),
             priority: entry.priority,
             place: entry.place,

@@ -83,7 +83,7 @@ impl Store {
             content,
             chunks,
             length,
-            message_id: entry.message_id,
+            message_id: messages.message_id(slot),
             persistent: entry.is_persistent(),
             priority: entry.priority,
             counts,

@@ -122,7 +122,7 @@ impl Repair {
         for slot in slots {
             let is_readable = self.is_readable(slot);
             self.deduplicated
-                .entry(self.state.messages[slot].message_id)
+                .entry(self.state.messages.message_id(slot))
                 .and_modify(|is_saved| *is_saved = Some(is_readable));
             self.saved_bodies.extend(
                 self.state
@@ -141,7 +141,7 @@ impl Repair {
             if !is_readable {
                 lines.push(format!(
                     "Lost: message {} on {place}, whose body is damaged.",
-                    entry.message_id
+                    self.state.messages.message_id(slot)
                 ));
                 self.lost.insert(entry.id);
             } else if entry.status == MessageStatus::Pending
@@ -153,7 +153,7 @@ impl Repair {
             {
                 lines.push(format!(
                     "Rolled back: message {} on {place}, whose commit, if it had one, is lost.",
-                    entry.message_id
+                    self.state.messages.message_id(slot)
                 ));
             } else if !self.has_its_queue(slot) && !self.recovery_queues.contains_key(&queue) {
                 let name = format!("RECOVERED.{}", queue.0);

@@ -11,6 +11,7 @@ mod growth;
 mod keys;
 mod linking;
 mod links;
+mod message_ids;
 mod messages;
 mod order;
 mod pages;

@@ -60,7 +60,7 @@ fn keep_in_front(store: &mut Store, slot: Slot) {
 }
 
 fn why_not_carried(end: &End, slot: Slot, terms: Terms) -> Refusal {
-    let entry = &end.store.messages()[slot];
+    let id = end.store.messages().message_id(slot);
     let length = end.store.state().body_length(slot);
     let destination = &transit_of(end.store, slot).destination;
     let (there, theirs) = end
@@ -70,15 +70,13 @@ fn why_not_carried(end: &End, slot: Slot, terms: Terms) -> Refusal {
         .expect("the handshake is over");
     if length <= terms.max_length {
         let text = format!(
-            "Message {} has typed properties or other fields that {there} would lose, because it runs an older release. Upgrade {there}, and then replay the message.",
-            entry.message_id
+            "Message {id} has typed properties or other fields that {there} would lose, because it runs an older release. Upgrade {there}, and then replay the message."
         );
         return Refusal::new(Reason::FUNCTION_NOT_SUPPORTED, text);
     }
     let text = format!(
-        "Message {} has {length} bytes, and {} carries {}: its MAXMSGL or the queue manager's allows {} on {} and {} on {there}. \
+        "Message {id} has {length} bytes, and {} carries {}: its MAXMSGL or the queue manager's allows {} on {} and {} on {there}. \
          Raise them: `keelmq route {destination} --size {length}` prints the commands.",
-        entry.message_id,
         end.channel(),
         terms.max_length,
         end.connection.ours.max_length,
@@ -115,7 +113,7 @@ fn set_aside(end: &mut End, slot: Slot) -> Result<(), Refusal> {
     if !channel.uses_dead_letter_queue {
         let text = format!(
             "Message {} cannot be read from disk, and {channel} has USEDLQ(NO), so none may overtake it. Remove it with `keelmq discard --msg-id`.",
-            end.store.messages()[slot].message_id
+            end.store.messages().message_id(slot)
         );
         return Err(Refusal::new(Reason::MESSAGE_DAMAGED, text));
     }

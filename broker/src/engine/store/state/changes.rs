@@ -44,24 +44,8 @@ impl State {
             Standing::PutIn(_) => MessageStatus::Pending,
             Standing::TakenIn(_) => MessageStatus::Taken,
         };
-        let MessageState {
-            id,
-            place,
-            message_id,
-            priority,
-            ..
-        } = state;
         let queue = self.ensure_queue(state.queue);
-        let slot = self.messages.insert(Entry {
-            id,
-            place,
-            message_id,
-            location,
-            queue,
-            backout_count: 0,
-            priority,
-            status,
-        });
+        let slot = self.messages.insert(&state, location, queue, status);
         self.messages
             .expiry_times
             .extend(state.expires_at.map(|time| (slot, time)));

@@ -1,4 +1,4 @@
-//! Every stored message of every queue: a 64-byte entry, and side tables for what few messages have.
+//! Every stored message of every queue: a 48-byte entry, and side tables for what few messages have.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Index, IndexMut};
@@ -8,16 +8,19 @@ use foldhash::fast::FixedState;
 use keelmq_protocol::{CorrelId, MessageId, Stamp};
 use keelmq_storage::Extent;
 
+use super::message_ids::{MessageIds, ShortId};
 use super::pages::Pages;
 use super::selections::SelectionId;
 use super::tables::{Bucket, SlotIndex, SlotMap, SlotSet};
 use crate::ids::{LinkId, UnitId};
 use crate::journal::{
-    Content, Counts, DeadLetterHeader, Envelope, Failure, Header, History, Id, QueuePosition,
+    Content, Counts, DeadLetterHeader, Envelope, Failure, Header, History, Id, MessageState,
+    QueuePosition,
 };
 
 /// This many neighbouring ids share a part of the index, which keeps a queue's ends in the processor's cache.
-const IDS_PER_PART: u64 = 4096;
+/// A put takes two ids, so the messages of a plain backlog just fill a table of 2,048 buckets.
+const IDS_PER_PART: u64 = 2 * 1792;
 
 /// Where a message's entry lies. It is reused once the message is gone, so only an [`Id`] may be kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -80,7 +83,8 @@ impl BodyLocation {
 pub struct Entry {
     pub id: Id,
     pub place: QueuePosition,
-    pub message_id: MessageId,
+    /// [`Messages::message_id`] gives the whole of it.
+    short_id: ShortId,
     pub location: BodyLocation,
     /// The key of its queue in [`super::State::queues`].
     pub queue: u32,
@@ -89,21 +93,18 @@ pub struct Entry {
     pub status: MessageStatus,
 }
 
-const _: () = assert!(size_of::<Entry>() == 64);
+const _: () = assert!(size_of::<Entry>() == 48);
 
 impl Entry {
     pub fn is_persistent(&self) -> bool {
         matches!(self.location, BodyLocation::Persistent(_))
-    }
-
-    fn message_id_bucket(&self, keyed: &RandomState) -> Bucket {
-        message_id_bucket(keyed, self.queue, self.message_id)
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Messages {
     entries: Pages<Entry>,
+    message_ids: MessageIds,
     by_id: SlotIndex,
     /// Keyed by queue too, since all copies of a publication have one id. It is built at its first use, a step at a
     /// time, because few applications ask for a message by id.
@@ -151,6 +152,10 @@ fn id_bucket(id: Id) -> Bucket {
 }
 
 impl Messages {
+    pub fn message_id(&self, slot: Slot) -> MessageId {
+        self.message_ids.get(self[slot].short_id)
+    }
+
     pub fn counts(&self, slot: Slot) -> Counts {
         Counts {
             backouts: self[slot].backout_count,
@@ -215,7 +220,24 @@ impl Messages {
         }
     }
 
-    pub fn insert(&mut self, entry: Entry) -> Slot {
+    /// Adds a message that has no counts yet, and nothing in the side tables.
+    pub fn insert(
+        &mut self,
+        state: &MessageState,
+        location: BodyLocation,
+        queue: u32,
+        status: MessageStatus,
+    ) -> Slot {
+        let entry = Entry {
+            id: state.id,
+            place: state.place,
+            short_id: self.message_ids.insert(state.message_id),
+            location,
+            queue,
+            backout_count: 0,
+            priority: state.priority,
+            status,
+        };
         let slot =
             Slot(u32::try_from(self.entries.insert(entry)).expect("puts are refused before this"));
         self.by_id
@@ -227,17 +249,20 @@ impl Messages {
     fn index_message_id(&mut self, slot: Slot) {
         if (slot.0 as usize) < self.indexed_below {
             self.by_message_id.insert(slot, |slot| {
-                self.entries[slot.0 as usize].message_id_bucket(&self.keyed)
+                let entry = &self.entries[slot.0 as usize];
+                message_id_bucket(
+                    &self.keyed,
+                    entry.queue,
+                    self.message_ids.get(entry.short_id),
+                )
             });
         }
     }
 
     fn unindex_message_id(&mut self, slot: Slot) {
         if (slot.0 as usize) < self.indexed_below {
-            self.by_message_id.remove(
-                slot,
-                self.entries[slot.0 as usize].message_id_bucket(&self.keyed),
-            );
+            let bucket = message_id_bucket(&self.keyed, self[slot].queue, self.message_id(slot));
+            self.by_message_id.remove(slot, bucket);
         }
     }
 
@@ -289,6 +314,7 @@ impl Messages {
         self.unindex_message_id(slot);
         let entry = self.entries.remove(slot.0 as usize);
         self.by_id.remove(slot, id_bucket(entry.id));
+        self.message_ids.remove(entry.short_id);
         self.correl_ids.remove(&slot);
         self.expiry_times.remove(&slot);
         self.units.remove(&slot);
@@ -326,7 +352,7 @@ impl Messages {
         );
         self.by_message_id
             .candidates(message_id_bucket(&self.keyed, queue, message_id))
-            .filter(move |slot| (self[*slot].queue, self[*slot].message_id) == (queue, message_id))
+            .filter(move |slot| (self[*slot].queue, self.message_id(*slot)) == (queue, message_id))
     }
 }
 

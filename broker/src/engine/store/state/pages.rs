@@ -56,6 +56,10 @@ impl<T> Pages<T> {
         value
     }
 
+    pub fn get_mut(&mut self, key: usize) -> Option<&mut T> {
+        self.pages.get_mut(key / PAGE)?.get_mut(key % PAGE)
+    }
+
     pub fn contains(&self, key: usize) -> bool {
         self.pages[key / PAGE].contains(key % PAGE)
     }

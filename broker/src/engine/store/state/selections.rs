@@ -170,7 +170,7 @@ impl State {
         }
         let subject = Subject::new(
             envelope,
-            entry.message_id,
+            self.messages.message_id(slot),
             entry.priority,
             entry.is_persistent(),
         );
