@@ -13,6 +13,10 @@ use crate::compactor::Compactor;
 /// How long a deleted folder, a snapshot or freed space can go unnoticed, besides one step of the compactor.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 
+/// After a step the disk is left to clients for as long as the step took, up to this. A connection that waits for room
+/// ends the pause.
+const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+
 const STOPPED: &str =
     "the broker stopped, because it cannot maintain its log. Check the disk, and start it again";
 
@@ -27,10 +31,11 @@ pub fn run(engine: &SharedEngine, compactor: Compactor, folder: &Path) -> anyhow
     };
     let mut patience = Duration::ZERO;
     while engine.wait_for_compactor_work(patience) {
+        let began = Instant::now();
         let has_more = thread.step_unless_folder_is_gone().context(STOPPED)?;
         thread.report_problems();
         patience = if has_more {
-            Duration::ZERO
+            began.elapsed().min(LONGEST_PAUSE)
         } else {
             REVIEW_INTERVAL
         };

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rustix::fs::{FallocateFlags, IFlags, OFlags, ioctl_getflags, ioctl_setflags};
@@ -175,18 +176,22 @@ impl Disk for Folder {
     }
 
     /// Frees the blocks a mebibyte at a time, because a disk that is processing a large TRIM serves
-    /// nothing else.
+    /// nothing else. After each step it leaves the disk alone for as long, so that a sync meets only one.
     fn discard(&self, name: &str) -> io::Result<()> {
         const STEP: u64 = 1 << 20;
+        const LONGEST_PAUSE: Duration = Duration::from_millis(2);
         let file = OpenOptions::new().write(true).open(self.path.join(name))?;
         self.remove(name)?;
         // A copy made with hard links shares these blocks.
         let left = file
             .metadata()
             .map(|file| if file.nlink() == 0 { file.len() } else { 0 })?;
-        (0..left / STEP)
-            .rev()
-            .try_for_each(|steps| file.set_len(steps * STEP))
+        for steps in (0..left / STEP).rev() {
+            let began = Instant::now();
+            file.set_len(steps * STEP)?;
+            std::thread::sleep(began.elapsed().min(LONGEST_PAUSE));
+        }
+        Ok(())
     }
 
     fn sync_directory(&self) -> io::Result<()> {
