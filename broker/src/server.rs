@@ -20,6 +20,7 @@ mod mailbox;
 mod os_users;
 pub mod outbox;
 pub mod port;
+mod replay;
 pub mod roles;
 pub mod shared_engine;
 mod sock_diag;

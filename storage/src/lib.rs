@@ -46,7 +46,7 @@ pub use member::{
 };
 pub use position::{Extent, Position};
 pub use reader::{Pinned, Reader, Record};
-pub use recovery::{Log, NewLog, TornTail, open};
+pub use recovery::{Log, NewLog, TornTail, open, open_by_segment};
 pub use segment::Segment;
 pub use summary::Summary;
 pub use tail::{Frame, Tail};

@@ -251,7 +251,9 @@ pub fn leave_group<S, E: From<Error>>(
         Err(error) => return Err(error.into()),
     }
     // The log is opened first, so that a folder which cannot be used stays a member's.
-    let purpose = Purpose::Replay(&mut |extent, fields| replay(&mut state, extent, fields));
+    let purpose = Purpose::Replay(&mut |segment| {
+        segment.replay(|extent, fields| replay(&mut state, extent, fields))
+    });
     let log = recover(Arc::clone(&disk), Manifest::read(&*disk)?, purpose)?;
     Control::remove(&*disk)?;
     staging::remove_staged(&*disk, |_| true)?;

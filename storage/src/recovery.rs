@@ -62,6 +62,15 @@ pub fn open(
     new: NewLog,
     mut replay: impl FnMut(Extent, &[u8]) -> Result<(), String>,
 ) -> Result<Log, Error> {
+    open_by_segment(disk, new, |segment| segment.replay(&mut replay))
+}
+
+/// As [`open`], with all the records of a segment at once. The error names the record that cannot be replayed, and why.
+pub fn open_by_segment(
+    disk: Arc<dyn Disk>,
+    new: NewLog,
+    mut replay: impl FnMut(&Summary) -> Result<(), (Extent, String)>,
+) -> Result<Log, Error> {
     let names = disk.list().or_fail(&*disk, "list", "")?;
     if !names.iter().any(|name| name == manifest::NAME) {
         create(&*disk, &names, new)?;
@@ -75,8 +84,8 @@ pub fn open(
     recover(disk, manifest, Purpose::Replay(&mut replay))
 }
 
-/// Takes one record. The error says why it cannot be replayed.
-pub(crate) type Replay<'a> = &'a mut dyn FnMut(Extent, &[u8]) -> Result<(), String>;
+/// Takes the records of one segment.
+pub(crate) type Replay<'a> = &'a mut dyn FnMut(&Summary) -> Result<(), (Extent, String)>;
 
 pub(crate) enum Purpose<'a> {
     /// A single broker replays every record now.
@@ -102,9 +111,7 @@ pub(crate) fn recover(
     let (sealed, retention) = match purpose {
         Purpose::Replay(replay) => {
             let mut replay = |segment: &Summary| {
-                segment
-                    .replay(&mut *replay)
-                    .map_err(|(extent, why)| unreadable(&*disk, extent, why))
+                replay(segment).map_err(|(extent, why)| unreadable(&*disk, extent, why))
             };
             let sealed = replay_sealed(&*disk, &layout, span, &names, &mut replay)?;
             replay(&scan.records.clone().finish(span.last))?;

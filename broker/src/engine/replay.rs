@@ -49,7 +49,14 @@ struct Applied {
 impl Replica {
     /// Takes the log's next record. The error says why it cannot belong to this log.
     pub fn apply(&mut self, extent: Extent, fields: &[u8]) -> Result<(), String> {
-        let entry = Entry::decode(fields).map_err(|error| error.to_string())?;
+        self.apply_decoded(
+            extent,
+            Entry::decode(fields).map_err(|error| error.to_string())?,
+        )
+    }
+
+    /// As [`Self::apply`], for a caller that decodes the records elsewhere.
+    pub fn apply_decoded(&mut self, extent: Extent, entry: Entry) -> Result<(), String> {
         self.groups.admit(extent, entry, |extent, entry| {
             self.applied.apply(extent, entry)
         })

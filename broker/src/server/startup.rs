@@ -11,6 +11,7 @@ use keelmq_storage::disk::{Disk, Folder};
 use keelmq_storage::{Error, Log, NewLog, Reader, SegmentSize, Tail, Writer};
 
 use super::config::{Config, DEFAULT_NAME, LOG, REPAIRED_LOG, SOCKET, UNFINISHED_BACKUP};
+use super::replay::replay_segment;
 use crate::compactor::Compactor;
 use crate::engine::{Engine, Promotion, Replica};
 
@@ -157,7 +158,9 @@ pub fn recover(disk: Arc<dyn Disk>, config: &Config) -> anyhow::Result<Recovered
     let data = config.data.display();
     let new = new_log(config.segment_size.unwrap_or(SegmentSize::DEFAULT))?;
     let mut replica = Replica::default();
-    let log = keelmq_storage::open(disk, new, |extent, fields| replica.apply(extent, fields))?;
+    let log = keelmq_storage::open_by_segment(disk, new, |segment| {
+        replay_segment(&mut replica, segment)
+    })?;
     warn_of_torn_tail(&log);
     check_matches_config(config, replica.qmgr_name(), log.tail.segment_size())?;
 
