@@ -2,6 +2,8 @@
 
 use futures_util::FutureExt;
 use keelmq_client::Reason;
+use keelmq_protocol::{Outbound, PutTarget, Request, Response};
+use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
 
@@ -87,4 +89,42 @@ async fn a_get_that_is_cancelled_inside_a_unit_never_removes_a_message_unseen() 
     drop(get);
     assert_refused(unit.commit().await, Reason::BACKED_OUT, &["cancelled"]);
     assert_eq!(take(&queue).await.body(), "order");
+}
+
+#[tokio::test]
+async fn calls_that_come_in_one_write_with_their_commit_are_all_answered() {
+    let broker = broker("DEFINE QLOCAL(Q)").await;
+    let mut raw = Raw::opened(broker.address(), "Q", 10_000).await;
+    let put = |unit| Request::Put {
+        target: PutTarget::Handle {
+            handle: 1,
+            after: None,
+        },
+        unit: Some(unit),
+        options: Default::default(),
+        descriptor: Default::default(),
+    };
+    let commit = |unit, operations| Request::Commit { unit, operations };
+    let mut numbers = 2..;
+    // A commit that waits for the disk, one that is refused, and one that repeats a number and so ends the connection.
+    for (unit, operations) in [(1, 2), (2, 3), (3, 2)] {
+        let mut batch = Outbound::default();
+        for number in numbers.by_ref().take(2) {
+            batch.push_start(number, &put(unit), 0);
+        }
+        let number = if unit == 3 {
+            9
+        } else {
+            numbers.next().unwrap()
+        };
+        batch.push_start(number, &commit(unit, operations), 0);
+        raw.socket.write_all_buf(&mut batch).await.unwrap();
+        for _ in 0..2 {
+            assert_eq!(raw.receive().await, Some(Response::Done {}));
+        }
+        let is_committed = raw.receive().await.unwrap() == Response::Done {};
+        assert_eq!(is_committed, unit == 1);
+    }
+    assert_eq!(raw.receive().await, None);
+    until_figure(&broker, "Q", "curdepth", 2).await;
 }

@@ -2,7 +2,7 @@
 
 use keelmq_protocol::{Reason, Request, Selector};
 
-use super::{Scenario, assert_refused};
+use super::{Put, Scenario, assert_refused};
 
 #[test]
 fn consumers_take_turns_and_are_counted() {
@@ -83,4 +83,14 @@ fn a_standby_takes_over_in_order_when_the_exclusive_consumer_goes() {
         assert_eq!(message.body, expected);
         shop.ack(&message).unwrap();
     }
+}
+
+#[test]
+fn a_get_in_the_same_batch_as_a_put_does_not_pass_one_that_waits() {
+    let mut shop = Scenario::for_application("DEF QL(Q)");
+    let first = shop.start_waiting("Q");
+    shop.enqueue_put(Put::to("Q", "only"));
+    let second = shop.start_waiting("Q");
+    assert!(shop.delivered(first).is_some());
+    assert!(shop.delivered(second).is_none());
 }

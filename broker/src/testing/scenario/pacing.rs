@@ -135,3 +135,15 @@ fn puts_are_shed_while_handlers_only_retry_and_one_success_ends_that() {
     shop.take("Q").unwrap();
     shop.fill("Q", ["payment"; 10]);
 }
+
+#[test]
+fn a_batch_of_puts_is_no_backlog_while_handlers_wait() {
+    let mut shop = Scenario::for_application("DEF QL(Q) MAXWAIT(100ms)");
+    shop.store(Put::to("Q", "light"));
+    let light = shop.receive("Q");
+    shop.wait(300 * MILLISECOND);
+    shop.ack(&light).unwrap();
+    let gets = [(); 40].map(|()| shop.start_waiting("Q"));
+    shop.store_all(vec![Put::to("Q", "x"); 40]);
+    assert!(gets.into_iter().all(|get| shop.delivered(get).is_some()));
+}

@@ -101,7 +101,8 @@ impl Put {
 }
 
 impl Scenario {
-    fn enqueue_put(&mut self, put: Put) -> u64 {
+    /// The engine gets it in one hold with the next request.
+    pub fn enqueue_put(&mut self, put: Put) -> u64 {
         let through = |handle| PutTarget::Handle {
             handle,
             after: None,
