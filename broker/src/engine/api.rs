@@ -1,18 +1,20 @@
 //! What a front end and the engine say to each other. None of it is a frame of any protocol.
 
+mod channel;
+mod outgoing;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub use channel::*;
 use keelmq_protocol::{
-    Address, Depths, Descriptor, HeldLog, Import, Intent, Launch, Listed, MessageId, MessageRef,
-    MessageStanding, Outcome, PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector,
-    StallReason, Stamp, Terms, Ticket,
+    Address, Depths, Descriptor, HeldLog, Import, Launch, Listed, MessageId, MessageRef, Outcome,
+    PutOptions, PutTarget, Redrive, Refusal, RouteStep, Selector, Ticket,
 };
-use keelmq_storage::Pinned;
+pub use outgoing::*;
 
-use crate::journal::{Content, Counts, Envelope, Header, Id, Subject};
-use crate::selector::{self, Expression};
+use crate::selector::Expression;
 
 /// A client's connection, or one connection of a channel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -480,210 +482,5 @@ impl Event {
             Self::Reply { .. } | Self::Resume | Self::Close(_) => 0,
         };
         size_of::<Self>() + contents
-    }
-}
-
-/// What the two ends of a channel tell each other, besides messages.
-/// `docs/internals/channel-protocol.md` gives the order.
-#[derive(Debug, Clone)]
-pub enum Signal {
-    /// The caller's first signal. An incoming one goes to `Engine::answer_call`.
-    Join(Join),
-    /// The called end's first signal, if both ends speak a version above 1.
-    Version(u16),
-    Terms {
-        qmgr: String,
-        terms: Terms,
-    },
-    /// What the receiver has durably committed.
-    Position {
-        identity: [u8; 16],
-        number: u64,
-        batch: u64,
-        was_reset: bool,
-    },
-    Reset {
-        number: u64,
-        batch: u64,
-    },
-    EndBatch,
-    Confirm {
-        count: u32,
-        number: u64,
-    },
-    /// The receiver cannot place the next message, and discards all until `Rewound`.
-    Halt(StallReason),
-    Rewound,
-    /// What holds the channel up at this end, or `None` once that is gone.
-    Stalled(Option<StallReason>),
-    Goodbye,
-    Refused(Refusal),
-    /// A question about a route, and its answer. The engine only passes these on.
-    Trace {
-        id: u64,
-        address: Option<Address>,
-        hops: u8,
-    },
-    Traced {
-        id: u64,
-        steps: Vec<RouteStep>,
-    },
-}
-
-/// What another broker says when it calls.
-#[derive(Debug, Clone)]
-pub struct Join {
-    pub channel: String,
-    pub qmgr: String,
-    pub intent: Intent,
-    /// The newest version of the protocol that both ends speak.
-    pub version: u16,
-}
-
-/// What a channel says of one message that it carries.
-#[derive(Debug, Clone, Copy)]
-pub struct Transfer {
-    /// `None` for a fast non-persistent message.
-    pub number: Option<u64>,
-    pub batch: u64,
-    /// The sender's clock, against which the message's deadlines are read.
-    pub sent_at: u64,
-    /// The channels that it has crossed before this one.
-    pub hops: u8,
-    pub may_drop_persistence: bool,
-}
-
-/// A message from the other end of a channel, without its body.
-#[derive(Debug)]
-pub struct Incoming {
-    pub transfer: Transfer,
-    pub stamp: Box<Stamp>,
-    pub descriptor: Box<Descriptor>,
-}
-
-/// What arrives from the other end of a channel.
-#[derive(Debug)]
-pub enum ChannelInput {
-    Signal(Signal),
-    Message {
-        message: Incoming,
-        body: Bytes,
-    },
-    /// A message whose body follows in parts.
-    BeginMessage {
-        message: Incoming,
-        length: u32,
-    },
-    Part(Bytes),
-}
-
-/// Why a message is sent.
-#[derive(Debug, Clone, Copy)]
-pub enum Purpose {
-    Delivery {
-        delivery: u64,
-        lease: Option<Duration>,
-        offer: Option<OfferTerms>,
-    },
-    Browse {
-        standing: MessageStanding,
-        bodies: Bodies,
-        /// The cursor with which a browse goes on after this message.
-        place: u64,
-        /// The length of the whole body.
-        length: u32,
-    },
-    Transfer(Transfer),
-}
-
-/// Where to find bytes that the engine does not read itself.
-#[derive(Debug)]
-pub enum Source<T> {
-    Memory(T),
-    Log(Logged),
-}
-
-/// A record to read. If its segment is recycled first, its subject leads to the copy that compaction made.
-#[derive(Debug, Clone)]
-pub struct Logged {
-    pub subject: Subject,
-    pub pinned: Pinned,
-}
-
-/// A message on its way out. The front end fetches its envelope and body, away from the engine's lock.
-#[derive(Debug)]
-pub struct Outgoing {
-    /// The number of the get, consumer or browse.
-    pub number: u64,
-    pub purpose: Purpose,
-    pub stored: Id,
-    pub content: Source<Arc<Content>>,
-    /// The body, if it is long or shared. The content's own body is then empty.
-    pub chunks: Vec<Source<Bytes>>,
-    pub length: u32,
-    pub(super) message_id: MessageId,
-    pub(super) persistent: bool,
-    pub(super) priority: u8,
-    pub(super) counts: Counts,
-    pub(super) expires_at: Option<u64>,
-    pub(super) header: Option<Header>,
-    /// In a browse, the message is sent only if it matches this.
-    pub(super) selector: Option<Arc<Expression>>,
-}
-
-impl Outgoing {
-    /// What it keeps in memory. The engine stops counting a body once its message is acknowledged.
-    fn weight(&self) -> usize {
-        let mut weight = size_of::<Self>() + size_of_val(&self.chunks[..]);
-        if let Source::Memory(content) = &self.content {
-            weight += content.cost();
-        }
-        for chunk in &self.chunks {
-            if let Source::Memory(bytes) = chunk {
-                weight += bytes.len();
-            }
-        }
-        weight
-    }
-
-    pub fn subject<'a>(&self, envelope: &'a Envelope) -> selector::Subject<'a> {
-        selector::Subject::new(envelope, self.message_id, self.priority, self.persistent)
-    }
-
-    /// False for a message that its browser's selector leaves out.
-    pub fn is_wanted(&self, envelope: &Envelope) -> bool {
-        self.selector
-            .as_ref()
-            .is_none_or(|selector| selector.selects(&self.subject(envelope)))
-    }
-
-    /// What the broker and the sender say about the message. `qmgr` is this broker's name.
-    pub fn describe(&self, mut envelope: Envelope, qmgr: &str) -> (Stamp, Descriptor) {
-        let (destination, dead_letter) = match &self.header {
-            Some(Header::Transit(transit)) => (Some(Arc::clone(&transit.destination)), None),
-            Some(Header::Dead(header)) => (None, Some(Box::new(header.to_dead_letter()))),
-            _ => (None, None),
-        };
-        let stamp = Stamp {
-            id: self.message_id,
-            persistent: self.persistent,
-            priority: self.priority,
-            backout_count: self.counts.backouts.into(),
-            retry_count: self.counts.history.retries,
-            last_error: self.counts.history.last_error.clone(),
-            due_at: self.counts.history.due,
-            feedback: envelope.feedback,
-            publication: envelope.publication.take(),
-            put_time: envelope.put_time,
-            expires_at: self.expires_at,
-            user: Arc::clone(&envelope.user),
-            destination,
-            dead_letter,
-        };
-        if let (Purpose::Transfer(_), Some(reply_to)) = (self.purpose, &mut envelope.reply_to) {
-            // Beyond the channel, an address without a queue manager would mean another one.
-            reply_to.qmgr.get_or_insert_with(|| qmgr.to_owned());
-        }
-        (stamp, envelope.into_descriptor())
     }
 }
