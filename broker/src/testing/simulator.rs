@@ -529,12 +529,6 @@ fn nothing_acknowledged_is_lost_doubled_reordered_or_brought_back() {
     );
 }
 
-/// The disk fills before the reserve is whole, and a message that asked for a report then expires.
-#[test]
-fn a_report_is_kept_on_a_disk_that_filled_before_the_reserve_was_allocated() {
-    assert!(World::new(465).run().reports > 0);
-}
-
 #[test]
 fn a_seed_repeats_its_run() {
     for seed in [1, 2, 4] {

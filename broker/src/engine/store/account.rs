@@ -195,3 +195,22 @@ pub struct Garbage {
     pub sealed: u64,
     pub open: u64,
 }
+
+#[test]
+fn a_report_fits_above_the_floor_of_a_disk_that_filled_before_its_reserve_was_whole() {
+    const SEGMENT: u64 = 1 << 20;
+    let with_room = |open_rest| Account {
+        segment: SEGMENT,
+        live: SEGMENT,
+        spare: 2 * SEGMENT,
+        open_rest,
+        debt: 0,
+        rollbacks: 0,
+        filled: 2 * SEGMENT - open_rest,
+        messages: 100,
+        report_requests: 1,
+    };
+    assert_eq!(with_room(4096).headroom_for(Write::Bookkeeping, 0), 0);
+    assert_eq!(with_room(4096).headroom_for(Write::Report, 0), 4096);
+    assert_eq!(with_room(0).headroom_for(Write::Report, 0), 0);
+}

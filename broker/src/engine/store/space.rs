@@ -250,10 +250,9 @@ impl Store {
             return true;
         }
         // While more can be allocated, the reserve is refilled at once.
-        let write = if self.space.is_disk_full || write == Write::Report {
-            write
-        } else {
-            Write::Bookkeeping
+        let write = match write {
+            Write::NewData | Write::Definition if !self.space.is_disk_full => Write::Bookkeeping,
+            write => write,
         };
         let garbage = account.garbage(&self.state, &self.tail);
         account.headroom_for(write, garbage.sealed + garbage.open) > bytes
