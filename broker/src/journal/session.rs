@@ -78,6 +78,9 @@ impl Done {
     }
 }
 
+/// Begins the deduplication key of a file's progress. No queue's name has a colon.
+const IMPORT_PREFIX: &str = "import:";
+
 /// A deduplication id that a put has used.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DedupEntry {
@@ -96,6 +99,10 @@ impl DedupEntry {
         format!("{queue} {id}").into()
     }
 
+    pub fn key_for_import(queue: impl std::fmt::Display, id: &str) -> Arc<str> {
+        Self::key_for_queue(format_args!("{IMPORT_PREFIX}{queue}"), id)
+    }
+
     /// No queue's name starts with a quote, and the quotes keep the topic apart from the id.
     pub fn key_for_topic(topic: &str, id: &str) -> Arc<str> {
         format!("{topic:?} {id}").into()
@@ -107,7 +114,14 @@ impl DedupEntry {
             Some((topic, rest)) => (DedupScope::Topic(topic), rest.get(1..).unwrap_or_default()),
             None => {
                 let (queue, id) = key.split_once(' ').unwrap_or(("", key));
-                (DedupScope::Queue(queue), id)
+                let scope = if queue.starts_with(IMPORT_PREFIX) {
+                    DedupScope::Import(queue)
+                } else if queue.contains('@') {
+                    DedupScope::RemoteQueue(queue)
+                } else {
+                    DedupScope::Queue(queue)
+                };
+                (scope, id)
             }
         }
     }
@@ -116,15 +130,21 @@ impl DedupEntry {
 /// The destination within which a deduplication id is unique.
 #[derive(Debug, PartialEq, Eq)]
 pub enum DedupScope<'a> {
-    /// Its address.
+    /// Its name.
     Queue(&'a str),
+    /// Its address.
+    RemoteQueue(&'a str),
+    /// The progress of files that are imported to one queue, and that queue's address behind a prefix.
+    Import(&'a str),
     Topic(String),
 }
 
 impl std::fmt::Display for DedupScope<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Queue(address) => f.write_str(address),
+            Self::Queue(address) | Self::RemoteQueue(address) | Self::Import(address) => {
+                f.write_str(address)
+            }
             Self::Topic(topic) => write!(f, "{topic:?}"),
         }
     }
@@ -173,7 +193,15 @@ mod tests {
             );
         }
         let key = DedupEntry::key_for_queue("Q@QM", id);
-        assert_eq!(DedupEntry::split_key(&key), (DedupScope::Queue("Q@QM"), id));
+        assert_eq!(
+            DedupEntry::split_key(&key),
+            (DedupScope::RemoteQueue("Q@QM"), id)
+        );
+        let key = DedupEntry::key_for_import("Q@QM", id);
+        assert_eq!(
+            DedupEntry::split_key(&key),
+            (DedupScope::Import("import:Q@QM"), id)
+        );
     }
 
     #[test]

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use keelmq_protocol::{MessageId, Quoted, Reason, Refusal};
 
-use super::imports;
 use crate::engine::catalog::Catalog;
 use crate::engine::routing::{self, Destination, Route};
 use crate::engine::store::{Store, WORK_PER_HOLD};
@@ -133,8 +132,8 @@ impl DedupReview {
                     .ok()
                     .map(|route| window(catalog, &route)),
                 // The progress of an import has a lifetime of its own.
-                DedupScope::Queue(address) if address.starts_with(imports::KEY_PREFIX) => None,
-                DedupScope::Queue(address) if address.contains('@') => {
+                DedupScope::Import(_) => None,
+                DedupScope::RemoteQueue(_) => {
                     *remote_window.get_or_init(|| longest_remote_window(catalog))
                 }
                 DedupScope::Queue(name) => catalog

@@ -17,9 +17,6 @@ use crate::journal::{
     Backout, Counts, DeadLetterHeader, DedupEntry, Header, History, Origin, Transit,
 };
 
-/// Begins the deduplication key of a file's progress. No queue's name has a colon.
-pub const KEY_PREFIX: &str = "import:";
-
 pub const PROGRESS_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// The deduplication key under which a file's progress is kept. The destination in it is no queue's name, so that no
@@ -40,10 +37,7 @@ pub fn progress_key(
         .filter(|_| route.remote_address().is_none())
         .map_or(0, |queue| queue.0);
     let file = hex::encode(progress.file);
-    DedupEntry::key_for_queue(
-        format_args!("{KEY_PREFIX}{destination}"),
-        &format!("{instance}-{keeps_identity}-{file}"),
-    )
+    DedupEntry::key_for_import(destination, &format!("{instance}-{keeps_identity}-{file}"))
 }
 
 /// A file's progress in the form of a message id, which is what a deduplication entry holds.
