@@ -24,9 +24,7 @@ impl FetchError {
     pub fn is_damage(&self) -> bool {
         !matches!(
             self,
-            Self::Gone
-                | Self::Stopping
-                | Self::Storage(Error::Io { action: "open", .. } | Error::Closed)
+            Self::Gone | Self::Stopping | Self::Storage(Error::Io { action: "open", .. })
         )
     }
 }

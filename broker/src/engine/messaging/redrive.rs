@@ -275,7 +275,7 @@ impl Redriving<'_> {
         );
         let (placement, counts) = self.place(store, slot, &route, message)?;
         let target = placement.target.queue();
-        // Its sender may have allowed that, but a message that is already logged cannot stop being persistent.
+        // A message in transit may allow a temporary queue to drop its persistence. A move cannot, since the log has it.
         if message.persistent && !placement.persistent {
             let text = format!(
                 "{} is temporary, and cannot keep a persistent message. Name a permanent queue.",
