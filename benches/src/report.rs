@@ -146,8 +146,13 @@ impl Report {
                 Bound::AtLeast(least) => format!("at least {least:.2}"),
                 Bound::AtMost(most) => format!("at most {most:.2}"),
             };
+            let value = if value.is_nan() {
+                "not measured".to_owned()
+            } else {
+                format!("{value:.2}")
+            };
             println!(
-                "  {} {what}: {value:.2}, {bound}",
+                "  {} {what}: {value}, {bound}",
                 if *met { "Met:   " } else { "MISSED:" }
             );
         }
