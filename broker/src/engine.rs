@@ -128,16 +128,9 @@ impl Engine {
     }
 
     /// Carries out one operation. The error is a breach of the protocol, which ends the connection.
-    ///
-    /// The deliveries that follow from a run of puts and acknowledgements are made together: before any other
-    /// operation, and at the latest in [`Self::follow_up`].
     pub fn submit(&mut self, call: Call, operation: Operation) -> Result<(), Refusal> {
         if !matches!(operation, Operation::PutPart(_)) {
             self.clients.begin_call(call, operation.needs_number())?;
-        }
-        let is_in_run = operation.may_share_dispatch();
-        if !is_in_run {
-            self.settle();
         }
         let answer = match operation {
             Operation::Launch { delivery } => self.launch(call.connection, delivery),
@@ -148,9 +141,7 @@ impl Engine {
             }
         };
         send_answer(&mut self.store, call, answer);
-        if !is_in_run || self.dispatcher.is_due(&self.store) {
-            self.settle();
-        }
+        self.settle();
         Ok(())
     }
 

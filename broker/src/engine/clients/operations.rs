@@ -44,18 +44,6 @@ impl Operation {
         }
     }
 
-    /// Whether its result is the same before and after the ready messages are delivered.
-    pub fn may_share_dispatch(&self) -> bool {
-        matches!(
-            self,
-            Self::Put { .. }
-                | Self::Settle {
-                    settlement: Settlement::Acknowledge { unit: None },
-                    ..
-                }
-        )
-    }
-
     /// Whether a session remembers that it took effect. A put is remembered too, but has its own check.
     fn takes_effect_once(&self) -> bool {
         match self {

@@ -13,9 +13,6 @@ use crate::engine::timers::Timer;
 use crate::ids::{Id, QueueId};
 use crate::journal::Header;
 
-/// The most ready messages that wait for one dispatch, while a run of puts goes on.
-const LONGEST_RUN: usize = 64;
-
 impl MatchKey {
     pub(super) fn of(wanted: &Wanted) -> Self {
         match wanted {
@@ -34,16 +31,6 @@ impl MatchKey {
 }
 
 impl Dispatcher {
-    /// Whether the ready messages must be delivered before the next put.
-    ///
-    /// On a queue with MAXWAIT they must, or that put would count them as a backlog although handlers are free.
-    pub fn is_due(&self, store: &Store) -> bool {
-        let ready = &store.state().became_ready;
-        let last = ready.last().and_then(|id| store.messages().find(*id));
-        ready.len() >= LONGEST_RUN
-            || last.is_some_and(|slot| store.queue(store.queue_of(slot)).max_wait.is_some())
-    }
-
     /// Offers every message that has become ready. That can expire or back out others, and so make more ready.
     pub fn dispatch(&mut self, store: &mut Store) {
         while !store.state().became_ready.is_empty()
