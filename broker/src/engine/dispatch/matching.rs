@@ -186,9 +186,16 @@ impl Dispatcher {
         let selections_start = keys.partition_point(|key| !matches!(key, MatchKey::Selected(_)));
         keys[selections_start..]
             .sort_by_cached_key(|key| self.next_waiting(queue, key, 0).map(|(ticket, _)| ticket));
-        // An older match may have become ready at the same moment, so each reader takes its first one.
+        // An older match may have become ready at the same moment, so each reader takes its first one. Later ones are
+        // offered in their own turn, or one selector would get all the messages of a commit.
+        let is_ready = |store: &Store| {
+            let messages = store.messages();
+            messages
+                .find(message)
+                .is_some_and(|slot| messages[slot].status == MessageStatus::Ready)
+        };
         for key in keys {
-            self.feed(store, queue, &key);
+            self.feed_while(store, queue, &key, is_ready);
         }
     }
 
@@ -214,8 +221,20 @@ impl Dispatcher {
 
     /// Delivers to the readers that wait under one key, until they or the messages run out.
     pub(super) fn feed(&mut self, store: &mut Store, queue: QueueId, key: &MatchKey) {
+        self.feed_while(store, queue, key, |_| true);
+    }
+
+    fn feed_while(
+        &mut self,
+        store: &mut Store,
+        queue: QueueId,
+        key: &MatchKey,
+        goes_on: impl Fn(&Store) -> bool,
+    ) {
         let mut from = 0;
-        while let Some((ticket, reader)) = self.next_waiting(queue, key, from) {
+        while goes_on(store)
+            && let Some((ticket, reader)) = self.next_waiting(queue, key, from)
+        {
             if store.is_over_budget() {
                 return store.defer(queue);
             }

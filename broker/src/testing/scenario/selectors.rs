@@ -190,3 +190,17 @@ fn a_subscription_gets_only_what_matches_whether_retained_or_new() {
     let changed = shop.command("ALTER SUB(S) SELECTOR('amount > 1')");
     assert!(changed.to_string().contains("cannot change"), "{changed}");
 }
+
+#[test]
+fn overlapping_selectors_take_turns_at_the_messages_of_one_commit() {
+    let mut shop = shop();
+    let consumers = ["us", "asia", "africa"].map(|other| {
+        shop.select(other, "Q", &format!("region <> '{other}'"))
+            .unwrap();
+        shop.consume(other, 100).unwrap()
+    });
+    shop.store_all(vec![order("x", "eu").in_unit(1); 60]);
+    shop.commit(1, 60).unwrap();
+    let counts = consumers.map(|consumer| std::iter::from_fn(|| shop.delivered(consumer)).count());
+    assert_eq!(counts, [20; 3]);
+}
