@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::ops::DerefMut;
 
 use bytes::Bytes;
-use keelmq_storage::{Error, Extent, Pinned, Position, Reader, SegmentManager};
+use keelmq_storage::{Error, Extent, Pinned, Position, Reader, SegmentManager, Urgency};
 
 use crate::engine::{Copied, Engine, Lender};
 use crate::journal::{Entry, Mark, Record, Subject};
@@ -48,6 +48,8 @@ pub struct Compactor {
     manager: Box<dyn DerefMut<Target = SegmentManager> + Send>,
     pass: Option<Pass>,
     is_disk_full: bool,
+    /// As the engine last gave it.
+    urgency: Urgency,
     /// A segment whose records cannot be listed, and why.
     stuck: Option<(u32, String)>,
 }
@@ -64,6 +66,7 @@ impl Compactor {
             manager: Box::new(manager),
             pass: None,
             is_disk_full: false,
+            urgency: Urgency::High,
             stuck: None,
         };
         let shared = compactor.manager.review_files()?;
@@ -78,6 +81,11 @@ impl Compactor {
     pub fn prepare_all(&mut self) -> Result<(), Error> {
         while self.manager.prepare_next()? {}
         Ok(())
+    }
+
+    /// Whether the next step can wait a little, so that the disk is free for clients.
+    pub fn may_pause(&self) -> bool {
+        self.urgency == Urgency::Low
     }
 
     /// Why the log cannot be compacted, if it cannot.
@@ -113,10 +121,17 @@ impl Compactor {
     /// Recycles, allocates and deletes a few files. Returns whether more are left.
     fn adjust_spares(&mut self, host: &mut impl Lender) -> Result<bool, Error> {
         let plan = host.with_engine(Engine::plan_spares);
-        let manager = &mut self.manager;
+        let (manager, keep_through, urgency) = (&mut self.manager, plan.keep_through, plan.urgency);
+        self.urgency = urgency;
 
-        let mut has_more = repeat(|| manager.recycle_next(plan.keep_through, plan.is_short))?;
-        has_more |= repeat(|| manager.remove_spare_beyond(plan.keep_through))?;
+        let mut has_more = if urgency == Urgency::Low {
+            // A deletion with pauses is slow, and somebody may begin to wait meanwhile.
+            manager.recycle_next(keep_through, urgency)?
+                || manager.remove_spare_beyond(keep_through, urgency)?
+        } else {
+            repeat(|| manager.recycle_next(keep_through, urgency))?
+                | repeat(|| manager.remove_spare_beyond(keep_through, urgency))?
+        };
 
         let mut is_full = false;
         if !has_more {
@@ -126,7 +141,7 @@ impl Compactor {
                 }
                 // On a full disk, the reserve may take a file that a slow reader has pinned.
                 is_full =
-                    !manager.add_spare()? && !manager.recycle_next(plan.keep_through, true)?;
+                    !manager.add_spare()? && !manager.recycle_next(keep_through, Urgency::Short)?;
                 Ok(!is_full)
             })?;
             self.is_disk_full = is_full;

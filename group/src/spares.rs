@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use keelmq_storage::{Error, SegmentManager};
+use keelmq_storage::{Error, SegmentManager, Urgency};
 use tokio::time::Instant;
 
 use crate::member::Joined;
@@ -44,14 +44,14 @@ fn step(manager: &mut SegmentManager, plan: Plan) -> Result<Outcome, Error> {
     }
     let keep_through = plan.wanted_through + SURPLUS_SPARES;
     let mut is_short = None;
-    let mut has_more =
-        manager.recycle_next(keep_through, false)? || manager.remove_spare_beyond(keep_through)?;
+    let mut has_more = manager.recycle_next(keep_through, Urgency::High)?
+        || manager.remove_spare_beyond(keep_through, Urgency::High)?;
     let last_spare = manager.inventory().last_spare;
     if last_spare >= plan.wanted_through {
         is_short = Some(false);
     } else if !has_more {
         has_more = manager.add_spare()?
-            || manager.recycle_next(keep_through, true)?
+            || manager.recycle_next(keep_through, Urgency::Short)?
             || (last_spare < plan.needed && manager.add_spare_from_ballast()?);
         is_short = (!has_more).then_some(true);
     }

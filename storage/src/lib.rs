@@ -39,7 +39,7 @@ pub use ballast::retry_if_full;
 pub use error::Error;
 pub use format::SegmentSize;
 pub use inspect::{Findings, Inspector, Problem, Severity};
-pub use manager::{Inventory, SegmentManager};
+pub use manager::{Inventory, SegmentManager, Urgency};
 pub use member::{
     Contents, EncodedFrame, Frames, LogEnd, MemberLog, Opened, Outline, Retention, Staging,
     leave_group,

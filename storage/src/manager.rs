@@ -39,6 +39,17 @@ pub struct Inventory {
     pub space: Option<Space>,
 }
 
+/// How soon the log needs the space that its manager frees.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// There is plenty, and nobody waits for more. The work may pause for others' syncs.
+    Low,
+    /// The work goes on without a pause.
+    High,
+    /// Space is so short that slow readers lose their files too.
+    Short,
+}
+
 /// Does the file work that the writer should not wait for.
 pub struct SegmentManager {
     files: Arc<Files>,
@@ -149,12 +160,16 @@ impl SegmentManager {
 
     /// Deletes the last spare if its number is above `keep_through`, and returns whether it did. The tail must
     /// stay at or below that number meanwhile.
-    pub fn remove_spare_beyond(&mut self, keep_through: u32) -> Result<bool, Error> {
+    pub fn remove_spare_beyond(
+        &mut self,
+        keep_through: u32,
+        urgency: Urgency,
+    ) -> Result<bool, Error> {
         let disk = &*self.files.disk;
         let Some(number) = self.files.pool.lock().pop_beyond(keep_through) else {
             return Ok(false);
         };
-        disk.discard(&segment_name(number))
+        disk.discard(&segment_name(number), urgency)
             .or_fail_segment(disk, "remove", number)?;
         Ok(true)
     }
@@ -363,8 +378,8 @@ impl SegmentManager {
     }
 
     /// Makes one freed segment a spare, or deletes it if there are spares up to `keep_through`. Returns false if
-    /// there is none. A segment that a reader has pinned waits, unless space `is_short` or too many wait.
-    pub fn recycle_next(&mut self, keep_through: u32, is_short: bool) -> Result<bool, Error> {
+    /// there is none. A segment that a reader has pinned waits, unless space is short or too many wait.
+    pub fn recycle_next(&mut self, keep_through: u32, urgency: Urgency) -> Result<bool, Error> {
         self.free_released()?;
         let Files {
             disk,
@@ -377,7 +392,8 @@ impl SegmentManager {
             .freed
             .iter()
             .position(|segment| Arc::strong_count(segment) == 1);
-        let index = unpinned.or((is_short || self.freed.len() > MAX_PINNED).then_some(0));
+        let index =
+            unpinned.or((urgency == Urgency::Short || self.freed.len() > MAX_PINNED).then_some(0));
         let Some(segment) = index.and_then(|index| self.freed.remove(index)) else {
             return Ok(false);
         };
@@ -403,7 +419,7 @@ impl SegmentManager {
         if is_reusable && pool.lock().last_number() < keep_through {
             pool.lock().add_used(&**disk, layout, number, size)?;
         } else {
-            disk.discard(&name)
+            disk.discard(&name, urgency)
                 .or_fail_segment(&**disk, "remove", number)?;
         }
         Ok(true)

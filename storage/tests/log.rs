@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use keelmq_storage::disk::{Disk, FakeDisk, Folder};
-use keelmq_storage::{Error, Extent, Inspector, Log, NewLog, SegmentSize, Severity};
+use keelmq_storage::{Error, Extent, Inspector, Log, NewLog, SegmentSize, Severity, Urgency};
 
 const NEW: NewLog = NewLog {
     segment_size: SegmentSize::MIN,
@@ -95,7 +95,7 @@ fn churn(disk: &FakeDisk, confirmed: &mut u32, freed: &mut u32) -> Result<(), Er
         if oldest + 1 < log.tail.end().segment() {
             *freed = segments.partition_point(|segment| *segment <= oldest) as u32;
             log.manager.free(vec![log.tail.retire_oldest()])?;
-            log.manager.recycle_next(u32::MAX, false)?;
+            log.manager.recycle_next(u32::MAX, Urgency::High)?;
         }
         if number == 41 {
             // The spares must be replaced, and the first one's number goes to the one that is not shared.
@@ -300,7 +300,7 @@ fn a_pinned_record_outlives_its_segment_until_space_is_short() {
     let (mut log, found) = open(&several_segments()).unwrap();
     let pinned = [log.tail.pin(found[0].1)];
     log.manager.free(vec![log.tail.retire_oldest()]).unwrap();
-    assert!(!log.manager.recycle_next(u32::MAX, false).unwrap());
+    assert!(!log.manager.recycle_next(u32::MAX, Urgency::High).unwrap());
     for number in 50..150 {
         commit(&mut log, number, 60_000).unwrap();
     }
@@ -310,7 +310,7 @@ fn a_pinned_record_outlives_its_segment_until_space_is_short() {
     );
 
     let before = log.manager.inventory();
-    assert!(log.manager.recycle_next(u32::MAX, true).unwrap());
+    assert!(log.manager.recycle_next(u32::MAX, Urgency::Short).unwrap());
     let after = log.manager.inventory();
     assert_eq!(
         (
@@ -496,7 +496,9 @@ fn discarding_a_file_spares_a_hard_link_to_it() {
         disk.create(name, 3 << 20).unwrap();
     }
     std::fs::hard_link(folder.path().join("shared"), folder.path().join("copy")).unwrap();
-    disk.discard("alone").and(disk.discard("shared")).unwrap();
+    disk.discard("alone", Urgency::Low)
+        .and(disk.discard("shared", Urgency::High))
+        .unwrap();
     assert_eq!(
         (
             disk.list().unwrap(),

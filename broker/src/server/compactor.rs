@@ -13,8 +13,8 @@ use crate::compactor::Compactor;
 /// How long a deleted folder, a snapshot or freed space can go unnoticed, besides one step of the compactor.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 
-/// After a step the disk is left to clients for as long as the step took, up to this. A connection that waits for room
-/// ends the pause.
+/// While space is plentiful, each step is followed by a pause as long as itself, up to this. A connection that waits
+/// for room ends the pause.
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
 const STOPPED: &str =
@@ -34,10 +34,10 @@ pub fn run(engine: &SharedEngine, compactor: Compactor, folder: &Path) -> anyhow
         let began = Instant::now();
         let has_more = thread.step_unless_folder_is_gone().context(STOPPED)?;
         thread.report_problems();
-        patience = if has_more {
-            began.elapsed().min(LONGEST_PAUSE)
-        } else {
-            REVIEW_INTERVAL
+        patience = match (has_more, thread.compactor.may_pause()) {
+            (false, _) => REVIEW_INTERVAL,
+            (true, false) => Duration::ZERO,
+            (true, true) => began.elapsed().min(LONGEST_PAUSE),
         };
     }
     Ok(())

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::extents::has_shared_blocks;
 use super::traits::{Disk, File, Space};
-use crate::Error;
+use crate::{Error, Urgency};
 
 /// NFS passes a lock on to other hosts only if it is on a regular file that is open for writing.
 const LOCK_FILE: &str = "lock";
@@ -176,8 +176,8 @@ impl Disk for Folder {
     }
 
     /// Frees the blocks a mebibyte at a time, because a disk that is processing a large TRIM serves
-    /// nothing else. After each step it leaves the disk alone for as long, so that a sync meets only one.
-    fn discard(&self, name: &str) -> io::Result<()> {
+    /// nothing else. If there is time, it pauses for as long after each step, so that a sync meets only one.
+    fn discard(&self, name: &str, urgency: Urgency) -> io::Result<()> {
         const STEP: u64 = 1 << 20;
         const LONGEST_PAUSE: Duration = Duration::from_millis(2);
         let file = OpenOptions::new().write(true).open(self.path.join(name))?;
@@ -189,7 +189,9 @@ impl Disk for Folder {
         for steps in (0..left / STEP).rev() {
             let began = Instant::now();
             file.set_len(steps * STEP)?;
-            std::thread::sleep(began.elapsed().min(LONGEST_PAUSE));
+            if urgency == Urgency::Low {
+                std::thread::sleep(began.elapsed().min(LONGEST_PAUSE));
+            }
         }
         Ok(())
     }

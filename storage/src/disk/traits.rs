@@ -4,6 +4,8 @@ use std::io;
 
 use bytes::Bytes;
 
+use crate::Urgency;
+
 /// The bytes of a file system.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Space {
@@ -28,7 +30,7 @@ pub trait Disk: Send + Sync {
     /// Removes a name. An open file stays readable.
     fn remove(&self, name: &str) -> io::Result<()>;
     /// Removes a long file that nobody has open.
-    fn discard(&self, name: &str) -> io::Result<()> {
+    fn discard(&self, name: &str, _urgency: Urgency) -> io::Result<()> {
         self.remove(name)
     }
     /// Makes the names durable.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use keelmq_protocol::{HeldLog, Reason, Refusal};
-use keelmq_storage::{Inventory, disk};
+use keelmq_storage::{Inventory, Urgency, disk};
 
 use super::account::{Account, Write};
 use super::{Durable, Store};
@@ -21,6 +21,8 @@ const SPARES_AHEAD: u32 = 2;
 const SURPLUS_SPARES: u32 = 2;
 /// The room for one large write is kept for this long after it was asked for.
 const DEMAND_LASTS: Duration = Duration::from_secs(10);
+/// The compactor does not pause for this long after anything has had to wait for it.
+const HURRY_LASTS: Duration = Duration::from_millis(250);
 /// The most queues that a refusal names.
 const NAMED_QUEUES: usize = 3;
 /// What a message's record takes besides its body, roughly.
@@ -92,8 +94,7 @@ pub struct SparePlan {
     pub keep_through: u32,
     /// Whether only the ballast can let the log go on.
     pub needs_ballast: bool,
-    /// Whether the disk or MAXLOGSZ leaves no room for files that only slow readers need.
-    pub is_short: bool,
+    pub urgency: Urgency,
 }
 
 impl Store {
@@ -292,10 +293,25 @@ impl Store {
             wanted_through,
             keep_through,
             needs_ballast: !account.can_copy(),
-            is_short: self.space.is_disk_full
-                || self
-                    .below_limit(&account)
-                    .is_some_and(|left| left < self.segment_bytes() as i64),
+            urgency: self.urgency(&account),
+        }
+    }
+
+    fn urgency(&self, account: &Account) -> Urgency {
+        let has_less_than = |bytes: u64| {
+            self.below_limit(account)
+                .is_some_and(|left| left < bytes as i64)
+        };
+        let (_, last_wait) = self.space.demand;
+        if self.space.is_disk_full || has_less_than(self.segment_bytes()) {
+            Urgency::Short
+        } else if has_less_than(account.filled())
+            || !self.space.waiting.is_empty()
+            || self.uptime() < last_wait + HURRY_LASTS
+        {
+            Urgency::High
+        } else {
+            Urgency::Low
         }
     }
 

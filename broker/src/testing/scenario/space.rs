@@ -1,6 +1,7 @@
 //! A full disk and MAXLOGSZ: what is refused, what still moves, and how an operator gets out.
 
 use keelmq_protocol::{Reason, Refusal, Request};
+use keelmq_storage::Urgency;
 use keelmq_storage::disk::Disk;
 
 use super::{Put, SECOND, Scenario, assert_refused};
@@ -143,4 +144,15 @@ fn a_limit_under_two_segments_draws_a_note() {
             .contains("Use 2MB or more")
     );
     assert!(!shop.mqsc("ALTER QMGR MAXLOGSZ(2MB)").contains("segments"));
+}
+
+#[test]
+fn the_compactor_pauses_only_while_the_log_is_under_half_of_its_limit() {
+    let mut shop = Scenario::with("DEFINE QLOCAL(Q)\nALTER QMGR MAXLOGSZ(12MB)");
+    let body = "x".repeat(50_000);
+    for expected in [Urgency::Low, Urgency::High] {
+        shop.fill("Q", [body.as_str(); 80]);
+        shop.wait(SECOND);
+        assert_eq!(shop.node.engine.plan_spares().urgency, expected);
+    }
 }
