@@ -124,13 +124,13 @@ impl Compactor {
         let (manager, keep_through, urgency) = (&mut self.manager, plan.keep_through, plan.urgency);
         self.urgency = urgency;
 
-        let mut has_more = if urgency == Urgency::Low {
-            // A deletion with pauses is slow, and somebody may begin to wait meanwhile.
-            manager.recycle_next(keep_through, urgency)?
-                || manager.remove_spare_beyond(keep_through, urgency)?
-        } else {
+        let mut has_more = if urgency == Urgency::Short {
             repeat(|| manager.recycle_next(keep_through, urgency))?
                 | repeat(|| manager.remove_spare_beyond(keep_through, urgency))?
+        } else {
+            // A deletion can be slow, and clients may be waiting for compaction's next step.
+            manager.recycle_next(keep_through, urgency)?
+                || manager.remove_spare_beyond(keep_through, urgency)?
         };
 
         let mut is_full = false;
