@@ -121,7 +121,8 @@ async fn put_each(queue: &Queue, mut input: Input, out: &mut impl Write) -> anyh
             }
         };
         let (line, receipt) = &receipts[0];
-        let id = stored.map_err(|error| at_line(*line, error))?;
+        let last_sent = receipts.back().and_then(|(line, _)| *line);
+        let id = stored.map_err(|error| at_lines(*line, last_sent, error))?;
         report_duplicate(id, receipt.id(), *line);
         writeln!(out, "{id}")?;
         receipts.pop_front();
@@ -181,10 +182,37 @@ fn report_duplicate(stored: MessageId, sent: MessageId, line: Option<u64>) {
     }
 }
 
+/// A refusal concerns the oldest put alone. An unknown outcome concerns all that were sent after it too.
+fn at_lines(
+    oldest: Option<u64>,
+    last_sent: Option<u64>,
+    error: keelmq_client::Error,
+) -> anyhow::Error {
+    match (oldest, last_sent, &error) {
+        (Some(first), Some(last), keelmq_client::Error::OutcomeUnknown(_)) if first < last => {
+            anyhow::Error::from(error)
+                .context(format!("any of lines {first} to {last} may be stored"))
+        }
+        _ => at_line(oldest, error),
+    }
+}
+
 fn at_line(line: Option<u64>, error: keelmq_client::Error) -> anyhow::Error {
     let error = anyhow::Error::from(error);
     match line {
         Some(line) => error.context(format!("line {line}")),
         None => error,
     }
+}
+
+#[test]
+fn an_unknown_outcome_names_every_line_that_was_sent() {
+    use keelmq_client::Error;
+    let why = keelmq_protocol::Refusal::new(keelmq_protocol::Reason::CONNECTION_BROKEN, "");
+    let place = |error| at_lines(Some(7), Some(900), error).to_string();
+    assert_eq!(
+        place(Error::OutcomeUnknown(why.clone())),
+        "any of lines 7 to 900 may be stored"
+    );
+    assert_eq!(place(Error::Refused(why)), "line 7");
 }
