@@ -46,11 +46,13 @@ def last_stage() -> dict[str, str]:
 
 
 IMAGE = last_stage()
+# None is used twice, because a stopped container's network can outlive it and would answer for its successor.
+ADDRESSES = (f"10.14.0.{number}" for number in range(2, 255))
 
 
 class Container:
-    def __init__(self, folder: Path, hostname: str, number: int, environment: dict[str, str], mounts: Mounts) -> None:
-        self.address = f"10.14.0.{number + 2}"
+    def __init__(self, folder: Path, hostname: str, address: str, environment: dict[str, str], mounts: Mounts) -> None:
+        self.address = address
         variables = [*shlex.split(IMAGE["ENV"]), *(f"{name}={value}" for name, value in environment.items())]
         user, group = IMAGE["USER"].split(":")
         self.as_user = ["setpriv", "--reuid", user, "--regid", group, "--clear-groups"]
@@ -111,8 +113,9 @@ class Containers(unittest.TestCase):
         (self.secrets / "group-key").chmod(0o644)
 
     def start(self, members: list[tuple[str, dict[str, str], Mounts]], domain: str = "") -> list[Container]:
-        (self.folder / "hosts").write_text("".join(f"10.14.0.{number + 2} {name}{domain}\n" for number, (name, _, _) in enumerate(members)))
-        containers = [Container(self.folder / name, name, number, *rest) for number, (name, *rest) in enumerate(members)]
+        addresses = {name: next(ADDRESSES) for name, _, _ in members}
+        (self.folder / "hosts").write_text("".join(f"{address} {name}{domain}\n" for name, address in addresses.items()))
+        containers = [Container(self.folder / name, name, addresses[name], *rest) for name, *rest in members]
         for container in containers:
             self.addCleanup(self.remove, container)
         for container in containers:
@@ -174,5 +177,6 @@ if __name__ == "__main__":
     BINARY = Path(sys.argv[1]).resolve()
     if sys.argv[2:] != ["inside"]:
         os.execvp("unshare", ["unshare", "--net", sys.executable, "-B", __file__, str(BINARY), "inside"])
-    run("sh", "-ec", "ip link add bridge0 type bridge; ip address add 10.14.0.1/24 dev bridge0; ip link set bridge0 up")
+    # Without a MAC address of its own, a bridge changes it as ports come and go.
+    run("sh", "-ec", "ip link add bridge0 address 02:00:00:00:00:01 type bridge; ip address add 10.14.0.1/24 dev bridge0; ip link set bridge0 up")
     unittest.main(argv=sys.argv[:1])
