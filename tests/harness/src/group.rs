@@ -195,7 +195,21 @@ impl GroupProcess {
             let members = status["members"].as_array();
             members.is_some_and(|members| members.iter().all(|member| member["in_sync"] == true))
         };
-        leader_in(&self.until("all members are in sync", is_in_sync).await?)
+        let started = Instant::now();
+        loop {
+            let status = self.until("all members are in sync", is_in_sync).await?;
+            let leader = leader_in(&status)?;
+            // A follower's view is a moment old, so only the leader knows that it has not just been restarted.
+            let own = self.status_at(leader).await.unwrap_or_default();
+            if own["leader"] == status["leader"] && is_in_sync(&own) {
+                return Ok(leader);
+            }
+            ensure!(
+                started.elapsed() < PATIENCE,
+                "the leader never agreed: {own:#}"
+            );
+            tokio::time::sleep(POLL).await;
+        }
     }
 
     /// Kills a member, and starts it on an empty folder.
