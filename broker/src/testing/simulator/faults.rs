@@ -80,8 +80,26 @@ impl World {
         }
     }
 
+    /// The server lets a client connect only once the log has room for its session, or cannot get any.
+    fn make_room(&mut self, side: usize) {
+        let node = &mut self.nodes[side];
+        let Some(mut compactor) = node.compactor.take() else {
+            return;
+        };
+        let mut has_more = true;
+        while has_more && !node.has_failed && !node.engine.ask_for_room(0) {
+            has_more = compactor.step(node).unwrap_or_else(|error| {
+                assert_injected(&error);
+                node.has_failed = true;
+                false
+            });
+        }
+        node.compactor = Some(compactor);
+    }
+
     /// A client that does not come back has died, and a new one takes its place.
     fn reconnect(&mut self, side: usize, comes_back: bool) {
+        self.make_room(side);
         let engine = &mut self.nodes[side].engine;
         match &mut self.applications[side] {
             Applications::Odd(client) => *client = OddClient::connect(engine, &mut self.random),
